@@ -1,0 +1,35 @@
+"""The Transformer of "Attention Is All You Need" in JAX and Flax.
+
+The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "Interrupted": "errors",
+    "RunError": "errors",
+    "UserError": "errors",
+    "ModelConfig": "config.schema",
+    "load_config": "config.loading",
+    "Mask": "kernels.mask",
+    "scaled_dot_product_attention": "kernels.attention",
+    "DecoderLayer": "model.layers",
+    "EncoderLayer": "model.layers",
+    "FeedForward": "model.layers",
+    "Residual": "model.layers",
+    "MultiHeadAttention": "model.attention",
+    "load": "inference.loading",
+    "train": "training.run",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'transformer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"transformer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

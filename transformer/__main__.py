@@ -1,0 +1,3 @@
+from transformer.cli.main import main
+
+main()

@@ -1,0 +1,95 @@
+"""Checks and converts a value by the type annotation of its field."""
+
+import ast
+import dataclasses
+import json
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from transformer.errors import UserError, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Must:
+    """A condition on a field, with the words that finish "it must be"."""
+
+    be: str
+    holds: Callable[[Any], object]
+
+
+def field_types(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """A dataclass from nested mappings. A missing key takes the field's default."""
+    hints = field_types(cls)
+    for name in values:
+        if name not in hints:
+            raise UserError(f"Unknown key {prefix}{name}. {suggest(name, hints)}")
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"The config lacks {prefix}{field.name}. Start it from transformer.load_config('base').")
+    return cls(**{name: convert(hints[name], value, prefix + name) for name, value in values.items()})
+
+
+def convert(hint: Any, value: Any, key: str) -> Any:
+    """The value as the type `hint`. Text, as a flag gives it, is parsed."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        converted, condition = convert(arguments[0], value, key), arguments[1]
+        if not condition.holds(converted):
+            raise UserError(f"{key} is {value!r}; it must be {condition.be}.")
+        return converted
+    if origin is Literal:
+        if str(value).lower() not in arguments:
+            raise UserError(f"{key} is {value!r}. {suggest(str(value), arguments)}")
+        return value.lower()
+    if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+        return build(hint, value, f"{key}.")  # type: ignore[arg-type]
+    description, parse = _PARSERS.get(origin or hint, ("a group of keys", None))
+    try:
+        return parse(value)  # type: ignore[misc]
+    except (KeyError, OverflowError, SyntaxError, TypeError, ValueError):
+        raise UserError(f"{key} is {value!r}; it must be {description}.") from None
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError
+    return float(value)
+
+
+def _whole_number(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    return int(_number(value))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_text, value))
+    return str(value) if isinstance(value, numbers.Integral) else os.fspath(value)
+
+
+def _switch(value: Any) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+
+
+def _options(value: Any) -> dict[str, Any]:
+    # Through JSON now, so that the values are the same when they come back from config.json.
+    return json.loads(json.dumps(dict(ast.literal_eval(value) if isinstance(value, str) else value)))
+
+
+_PARSERS: dict[Any, tuple[str, Callable[[Any], Any]]] = {
+    int: ("a whole number", _whole_number),
+    float: ("a finite number", _number),
+    bool: ("true or false", _switch),
+    str: ("text", _text),
+    dict: ("a dictionary of numbers, text and lists", _options),
+}

@@ -1,0 +1,105 @@
+"""Finds a config file, runs it, and applies overrides."""
+
+import ast
+import dataclasses
+import inspect
+import os
+import runpy
+import traceback
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from transformer.config import fields
+from transformer.config.schema import Config
+from transformer.errors import UserError, suggest
+
+
+def blank_config() -> ConfigDict:
+    """Every key, at its default or None. It is locked, so a misspelt key fails where it is set."""
+
+    def defaults(cls: Any) -> ConfigDict:
+        values = ConfigDict(type_safe=False)
+        for field in dataclasses.fields(cls):
+            if dataclasses.is_dataclass(field.type):
+                values[field.name] = defaults(field.type)
+            else:
+                values[field.name] = None if field.default is dataclasses.MISSING else field.default
+        return values
+
+    config = defaults(Config).lock()
+    config.model.options = ConfigDict(type_safe=False)
+    return config
+
+
+def shipped_configs() -> dict[str, Path]:
+    files = sorted(Path(str(file)) for file in resources.files("transformer.configs").iterdir())
+    return {file.stem: file for file in files if file.suffix == ".py" and file.stem != "__init__"}
+
+
+def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The config with a shipped name or at a path, with an optional `:variant`, and overrides by dotted key."""
+    path, variant = _find(os.fspath(name))
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{path} is not a config: it must define get_config(), which returns a ConfigDict.")
+        if variant and not inspect.signature(get_config).parameters:
+            raise UserError(f"The config {path.stem} has no variants. Leave out ':{variant}'.")
+        config = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {path} returned {type(config).__name__}. It must return a ConfigDict.")
+    for key, value in (overrides or {}).items():
+        _override(config, key, value)
+    return config
+
+
+def choose_variant(variant: str, *known: str) -> str:
+    """For config files: the variant if it is known, and the first known one if none was asked for."""
+    if variant and variant not in known:
+        raise UserError(f"This config has no variant {variant!r}. {suggest(variant, known)}")
+    return variant or known[0]
+
+
+def _find(name: str) -> tuple[Path, str]:
+    shipped = shipped_configs()
+    stem, _, variant = name.rpartition(":")
+    for candidate, chosen in ((name, ""), (stem, variant)):
+        path = shipped.get(candidate, Path(os.path.expanduser(candidate)))
+        if path.is_file():
+            return path, chosen
+    raise UserError(f"{stem or name!r} is neither a file nor a shipped config. {suggest(stem or name, shipped)}")
+
+
+def _override(config: ConfigDict, key: str, value: Any) -> None:
+    if key.startswith("model.options."):
+        config.model.options = dict(config.model.options) | {key.removeprefix("model.options."): _literal(value)}
+        return
+    groups = fields.field_types(Config)
+    hints = {"seed": groups.pop("seed")}
+    hints |= {f"{name}.{field}": hint for name in groups for field, hint in fields.field_types(groups[name]).items()}
+    if key not in hints:
+        elsewhere = [known for known in hints if known.split(".")[-1] == key.split(".")[-1]]
+        siblings = [known for known in hints if known.split(".")[0] == key.split(".")[0]]
+        advice = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(key, siblings or hints)
+        raise UserError(f"Unknown key {key}. {advice}")
+    group, _, name = key.rpartition(".")
+    unsets = value is None or (value == "None" and hints[key] is not str)
+    (config[group] if group else config)[name] = None if unsets else fields.convert(hints[key], value, key)
+
+
+def _literal(value: Any) -> Any:
+    """An option has no declared type, so its text means what it would mean in Python, or else itself."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (SyntaxError, TypeError, ValueError):
+        return value

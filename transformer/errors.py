@@ -1,0 +1,29 @@
+"""Failures that end in a message instead of a traceback."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a flag, a config or a file. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on, as when the loss is not finite or the disk is full. Earlier checkpoints are intact."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was told to stop, and has saved its last step."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        name = signal.Signals(signal_number).name
+        super().__init__(f"Stopped by {name}. Step {step} is saved; the same command resumes from it.")
+        self.signal_number, self.step = signal_number, step
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them all."""
+    known = list(known)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.75)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
