@@ -1,0 +1,1 @@
+"""Tuned attention, dropout and loss, each beside the plain function that it equals."""

@@ -1,0 +1,27 @@
+"""Which keys each query may attend to."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+
+class Mask(struct.PyTreeNode):
+    """Segments number the sentences packed in a row from 1, and are 0 on padding. Positions restart in each one."""
+
+    query_segments: Int[Array, "batch queries"]
+    key_segments: Int[Array, "batch keys"]
+    query_positions: Int[Array, "batch queries"]
+    key_positions: Int[Array, "batch keys"]
+    causal: bool = struct.field(pytree_node=False, default=False)
+    # In beam search a row holds a tree of hypotheses, and each may see only its own branch.
+    branches: Bool[Array, "batch queries keys"] | None = None
+
+    def dense(self) -> Bool[Array, "batch 1 queries keys"]:
+        """True where a query attends. The axis of size 1 broadcasts over heads."""
+        keys = self.key_segments[:, None, :]
+        allowed = (self.query_segments[:, :, None] == keys) & (keys > 0)
+        if self.causal:
+            allowed &= self.key_positions[:, None, :] <= self.query_positions[:, :, None]
+        if self.branches is not None:
+            allowed &= self.branches
+        return jnp.expand_dims(allowed, 1)

@@ -1,0 +1,48 @@
+"""Linear maps, layer normalisation and dropout. Parameters are float32; each block computes in its input's type."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float
+
+from transformer.kernels.dropout import dropout
+
+LAYER_NORM_EPSILON = 1e-6
+
+
+class Linear(nnx.Module):
+    """xW, or xW + b. `axes` names the two axes of W for the sharding rules."""
+
+    def __init__(self, inputs: int, outputs: int, axes: tuple[str, str], *, bias: bool = False, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), (inputs, outputs)), axes=axes)
+        self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = x @ self.kernel[...].astype(x.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, d_model: int) -> None:
+        self.scale = nnx.Param(jnp.ones(d_model))
+        self.bias = nnx.Param(jnp.zeros(d_model))
+
+    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        centred = x - x.mean(-1, keepdims=True, dtype=jnp.float32)
+        normalised = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + LAYER_NORM_EPSILON)
+        return (normalised * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class Dropout(nnx.Module):
+    """Like `nnx.Dropout`, on the cheaper kernel. `first_row` is where a microbatch starts in the global batch."""
+
+    def __init__(self, rate: float, *, rngs: nnx.Rngs) -> None:
+        self.rate = rate
+        self.deterministic = False
+        self.first_row: ArrayLike = nnx.data(0)
+        self.rngs = rngs.dropout.fork() if rate else None
+
+    def __call__(self, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
+        if self.deterministic or self.rngs is None:
+            return x
+        return dropout(x, self.rate, self.rngs(), self.first_row)

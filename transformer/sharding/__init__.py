@@ -1,0 +1,1 @@
+"""Devices, processes, and where each array lives."""
