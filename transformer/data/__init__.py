@@ -1,0 +1,1 @@
+"""From corpus files to packed batches. Knows no model."""

@@ -1,0 +1,95 @@
+"""A SentencePiece vocabulary, shared by both languages, that gives any text back unchanged."""
+
+import functools
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+import sentencepiece
+from etils import epath
+
+from transformer.errors import UserError
+
+_SPACE_MARK = "▁"
+_LONGEST_SAMPLE_LINE = 1000  # Characters. Longer lines are cut up, as SentencePiece would skip them.
+
+
+class Vocabulary:
+    """The end token also starts the decoder. Padding is told by segment, so it needs no token."""
+
+    def __init__(self, serialised: bytes) -> None:
+        self.serialised = serialised
+        self.sha256 = hashlib.sha256(serialised).hexdigest()
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=serialised)
+        self.size: int = self._pieces.vocab_size()
+        self.eos: int = self._pieces.eos_id()
+        specials = {self._pieces.unk_id(), self._pieces.bos_id(), self._pieces.pad_id()}
+        self.never_written = tuple(sorted(specials - {-1, self.eos}))
+
+    @classmethod
+    def load(cls, path: epath.Path) -> "Vocabulary":
+        try:
+            vocabulary = cls(path.read_bytes() or b"empty")
+        except OSError as error:
+            raise UserError(f"Cannot read the vocabulary {path}: {error.strerror}.") from None
+        except (RuntimeError, ValueError):
+            raise UserError(f"{path} is not a SentencePiece model. Name a .model file.") from None
+        if vocabulary.eos < 0:
+            raise UserError(f"{path} has no end-of-sentence piece. Train it with an eos_id of 0 or more.")
+        return vocabulary
+
+    @classmethod
+    def learn(cls, sentences: Iterable[str], size: int) -> "Vocabulary":
+        """Byte-pair encoding with no normalisation. Characters too rare for a piece are spelt in bytes."""
+        model = io.BytesIO()
+        step = _LONGEST_SAMPLE_LINE
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=(text[i : i + step] for text in sentences for i in range(0, len(text), step)),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                byte_fallback=True,
+                character_coverage=0.9999,
+                unk_id=0,
+                eos_id=1,
+                bos_id=-1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            if most := re.search(r"too high.*<= (\d+)", str(error)):
+                remedy = f"is too large for this corpus. Set it to {most[1]} or less, or add text"
+            elif least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+                remedy = f"cannot hold the 256 bytes and this corpus's characters. Set it to {least[1]} or more"
+            else:
+                remedy = f"could not be learnt from this corpus: {error}"
+            raise UserError(f"A vocabulary of data.vocab_size={size} {remedy}.") from None
+        return cls(model.getvalue())
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The pieces of each text, with no end token, on all cores."""
+        encoded = self._pieces.encode(list(texts), num_threads=os.cpu_count() if len(texts) > 256 else 1)
+        pairs = zip(texts, encoded, strict=True)
+        return [self._encode_with_space_mark(text) if _SPACE_MARK in text else ids for text, ids in pairs]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pieces.decode(list(ids))
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        return self._pieces.id_to_piece(list(ids))
+
+    def _encode_with_space_mark(self, text: str) -> list[int]:
+        """SentencePiece writes spaces as ▁, so a real ▁ would come back as a space unless it is spelt in bytes."""
+        first, *rest = text.split(_SPACE_MARK)
+        mark = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        return self._pieces.encode(first) + [piece for part in rest for piece in mark + self._mid_text.encode(part)]
+
+    @functools.cached_property
+    def _mid_text(self) -> sentencepiece.SentencePieceProcessor:
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=self.serialised)
+        pieces.override_normalizer_spec(add_dummy_prefix=False)
+        return pieces
