@@ -1,0 +1,1 @@
+"""Search over any `step` function. Knows no model."""

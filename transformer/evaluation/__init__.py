@@ -1,0 +1,1 @@
+"""Scores for translations: text in, numbers out."""
