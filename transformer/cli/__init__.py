@@ -1,0 +1,1 @@
+"""One thin file a command. Each imports what it needs when it runs, so that --help is instant."""

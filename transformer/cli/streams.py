@@ -1,0 +1,110 @@
+"""Input of any size in bounded memory, and output that is never left half written."""
+
+import contextlib
+import io
+import os
+import queue
+import stat
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from transformer import storage
+from transformer.data.text import decode, read_lines, split_lines
+from transformer.errors import UserError
+
+T = TypeVar("T")
+
+WINDOW = 2048  # Lines that are sorted by length together.
+_WINDOW_CHARACTERS = 4_000_000
+_PAUSE_SECONDS = 0.05
+
+
+def input_windows(path: str | None) -> Iterator[list[str]]:
+    """A file in full windows. From a terminal or a pipe, whatever has arrived when the writer pauses."""
+    if path not in (None, "-"):
+        file = storage.locate(str(path))
+        if not file.exists() or file.is_dir():
+            raise UserError(f"--input: there is no file {path}.")
+        return windows(read_lines(file), len)
+    if stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode):
+        return windows(_standard_input(), len)
+    return _as_they_come(_standard_input())
+
+
+def windows(items: Iterable[T], characters: Any) -> Iterator[list[T]]:
+    window: list[T] = []
+    size = 0
+    for item in items:
+        window.append(item)
+        size += characters(item)
+        if len(window) == WINDOW or size > _WINDOW_CHARACTERS:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+@contextlib.contextmanager
+def output_stream(path: str | None, input_path: str | None) -> Iterator[IO[str]]:
+    if path in (None, "-"):
+        yield sys.stdout
+        return
+    if storage.is_remote(str(path)):
+        raise UserError(f"--output must be on a local disk. Write standard output to {path} with your cloud's tool.")
+    file = Path(os.path.realpath(storage.locate(str(path))))
+    if file.is_file() and _is_input(file, input_path):
+        raise UserError(f"--output ({path}) is also the input, which would be lost. Name another file.")
+    try:
+        # A device such as /dev/null must be written to, not replaced.
+        is_special = os.path.exists(str(path)) and not os.path.isfile(str(path))
+        with (
+            contextlib.nullcontext(Path(str(path))) if is_special else storage.replacing(file) as partial,
+            partial.open("w", encoding="utf-8", newline="\n") as stream,
+        ):
+            yield stream
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot write --output ({path}): {error.strerror}.") from None
+
+
+def _is_input(file: Path, input_path: str | None) -> bool:
+    if input_path in (None, "-"):
+        return os.path.samestat(file.stat(), os.fstat(sys.stdin.fileno()))
+    return not storage.is_remote(str(input_path)) and file.samefile(storage.locate(str(input_path)))
+
+
+def _standard_input() -> Iterator[str]:
+    # Unbuffered, so that a line is seen as soon as it is typed.
+    raw = io.FileIO(sys.stdin.fileno(), closefd=False)
+    yield from split_lines(decode(raw, "standard input"), "standard input")
+
+
+def _as_they_come(lines: Iterator[str]) -> Iterator[list[str]]:
+    arrived: queue.Queue[str | Exception | None] = queue.Queue(64)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                arrived.put(line)
+            arrived.put(None)
+        except Exception as error:  # Raised again by the thread that can report it.
+            arrived.put(error)
+
+    def until_a_pause() -> Iterator[str]:
+        nonlocal last
+        with contextlib.suppress(queue.Empty):
+            last = arrived.get()
+            while isinstance(last, str):
+                yield last
+                last = arrived.get(timeout=_PAUSE_SECONDS)
+
+    threading.Thread(target=read, daemon=True).start()
+    last: str | Exception | None = ""
+    while isinstance(last, str):
+        yield from windows(until_a_pause(), len)
+    if last is not None:
+        raise last

@@ -1,0 +1,48 @@
+"""Translates text, one line out for each line in.
+
+Example:
+  echo "A dog runs." | transformer translate --workdir=workdirs/multi30k
+"""
+
+import itertools
+from types import SimpleNamespace
+
+from transformer.cli import shared_flags
+from transformer.cli.command_line import Flags
+from transformer.cli.printing import json_line
+
+
+def define_flags(flags: Flags) -> None:
+    shared_flags.define_model(flags)
+    flags.text("input", "A text file, plain or compressed. By default, standard input.")
+    flags.text("output", "The file to write, which appears only when it is complete. By default, standard output.")
+    flags.number("nbest", "Prints JSON Lines with this many hypotheses for each line, and their scores.")
+    flags.text("prefix", "Text that every translation must start with.", default="")
+    shared_flags.define_decoding(flags)
+
+
+def run(arguments: SimpleNamespace) -> None:
+    from transformer.cli.streams import input_windows, output_stream
+    from transformer.console import progress_bar
+
+    windows = input_windows(arguments.input)
+    with output_stream(arguments.output, arguments.input) as output:
+        translator = shared_flags.open_model(arguments)
+        options = shared_flags.decoding_options(arguments) | {"prefix": arguments.prefix}
+        done = 0
+        with progress_bar("Translating", unit=" lines", delay=1 if arguments.input else float("inf")) as bar:
+            # The empty window checks the flags before anyone types a line.
+            for window in itertools.chain([[]], windows):
+                numbers = range(done + 1, done + len(window) + 1)
+                if arguments.nbest is None:
+                    lines = translator.translate(window, line_numbers=numbers, **options)
+                else:
+                    found = translator.nbest(window, arguments.nbest, line_numbers=numbers, **options)
+                    lines = [
+                        json_line({"source": source, "hypotheses": [one._asdict() for one in hypotheses]})
+                        for source, hypotheses in zip(window, found, strict=True)
+                    ]
+                output.writelines(line + "\n" for line in lines)
+                output.flush()
+                done += len(window)
+                bar.update(len(window))

@@ -1,0 +1,1 @@
+"""Work about runs, as opposed to within one."""

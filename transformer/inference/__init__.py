@@ -1,0 +1,1 @@
+"""A model with its vocabulary: text in, text and scores out."""

@@ -1,0 +1,56 @@
+"""One or more models that predict together, by the mean of their probabilities."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Float
+
+from transformer.model.blueprint import Blueprint, Parameters
+from transformer.model.transformer import Transformer
+from transformer.sharding.devices import compute_dtype
+from transformer.sharding.rules import partition
+
+
+class Ensemble(struct.PyTreeNode):
+    """The parameters are whole on each device of `mesh`, which holds this process's devices and splits only rows."""
+
+    parameters: tuple[Parameters, ...]
+    blueprints: tuple[Blueprint, ...] = struct.field(pytree_node=False)
+    mesh: Mesh = struct.field(pytree_node=False)
+
+    @property
+    def max_length(self) -> int:
+        return min(blueprint.max_length for blueprint in self.blueprints)
+
+    @property
+    def most_positions(self) -> float:
+        """How long an output may grow. A learned table ends, and JAX would silently reuse its last row."""
+        tables = [blueprint.max_length for blueprint in self.blueprints if blueprint.config.positions == "learned"]
+        return min(tables, default=math.inf)
+
+    def in_dtype(self, setting: str) -> "Ensemble":
+        dtype = compute_dtype(setting, self.mesh.devices.flat[0])
+        return self.replace(blueprints=tuple(blueprint.in_dtype(dtype) for blueprint in self.blueprints))
+
+    def models(self) -> list[Transformer]:
+        return [blueprint.bind(weights) for blueprint, weights in zip(self.blueprints, self.parameters, strict=True)]
+
+    def split_rows(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, NamedSharding(self.mesh, partition(["batch"])))
+
+    def whole_rows(self, rows: int) -> int:
+        """The next number of rows that the devices share evenly."""
+        return -(-rows // self.mesh.size) * self.mesh.size
+
+
+def mean_probability(log_probabilities: Sequence[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:
+    if len(log_probabilities) == 1:
+        return log_probabilities[0]
+    stacked = jnp.stack(log_probabilities)
+    peak = stacked.max(axis=0)
+    return peak + jnp.log(jnp.exp(stacked - peak).mean(axis=0))

@@ -1,0 +1,40 @@
+"""Scores a model on a corpus. Several processes share the sentences, and each sentence counts once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformer.data.languages import Pair
+from transformer.errors import UserError
+from transformer.evaluation.scores import score_translations
+from transformer.inference.translator import Translator
+from transformer.sharding.processes import share_out
+
+_LARGEST_EXPONENT = 700.0
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]
+    translations: list[str]  # Empty for a language model.
+
+
+def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> Evaluation:
+    """`loss` is the unsmoothed cross-entropy of a piece, in nats, and `perplexity` is its exponential."""
+    if not pairs:
+        raise UserError("There is nothing to evaluate: the corpus is empty.")
+
+    def score(share: range) -> Sequence[Any]:
+        return translator.score([pairs[i] for i in share], line_numbers=[i + 1 for i in share], **options)
+
+    def translate(share: range) -> Sequence[str]:
+        return translator.translate([pairs[i][0] for i in share], line_numbers=[i + 1 for i in share], **options)
+
+    log_probabilities, tokens = zip(*share_out(score, len(pairs)), strict=True)
+    loss = -math.fsum(log_probabilities) / sum(tokens)
+    scores = {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "sentences": len(pairs)}
+    if not translator.config.model.num_encoder_layers:
+        return Evaluation(scores, [])
+    translations, references = share_out(translate, len(pairs)), [target for _, target in pairs]
+    return Evaluation(
+        score_translations(translations, references, translator.config.data.target_language) | scores, translations
+    )

@@ -1,0 +1,1 @@
+"""The workdir: its config, checkpoints and metrics."""

@@ -1,0 +1,68 @@
+"""metrics.jsonl and TensorBoard events."""
+
+import contextlib
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from transformer import storage
+from transformer.runs.workdir import Workdir
+
+_UPLOAD_SECONDS = 30
+
+
+def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
+    """Every logged step. A line that a kill cut short is left out."""
+    records = []
+    for line in workdir.metrics_file.read_bytes().splitlines() if workdir.metrics_file.exists() else ():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+class MetricsWriter:
+    """Appends on a local disk. An object store cannot append, so it gets whole copies of local files."""
+
+    def __init__(self, workdir: Workdir, resumed_step: int) -> None:
+        self._workdir, self._uploaded_at = workdir, time.monotonic()
+        self._staging = tempfile.TemporaryDirectory() if storage.is_remote(workdir.path) else None
+        self._local = workdir if self._staging is None else Workdir(self._staging.name)
+        # Steps after the checkpoint will be run, and logged, again.
+        kept = [record for record in read_metrics(workdir) if record["step"] <= resumed_step]
+        storage.write_whole(self._local.metrics_file, "".join(json.dumps(record) + "\n" for record in kept))
+        self._events = self._local.tensorboard / f"events.out.tfevents.{time.time_ns()}"
+        self._events.parent.mkdir(exist_ok=True)
+        self._append_events(
+            {"file_version": "brain.Event:2"}, {"step": resumed_step + 1, "session_log": {"status": "START"}}
+        )
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        with Path(self._local.metrics_file).open("a") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+        summary = {"value": [{"tag": name, "simple_value": value} for name, value in values.items()]}
+        self._append_events({"step": step, "summary": summary})
+        if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._staging is not None:
+            storage.write_whole(self._workdir.metrics_file, self._local.metrics_file.read_bytes())
+            storage.write_whole(self._workdir.tensorboard / self._events.name, self._events.read_bytes())
+        self._uploaded_at = time.monotonic()
+
+    def close(self) -> None:
+        self.flush()
+        if self._staging is not None:
+            self._staging.cleanup()
+
+    def _append_events(self, *events: dict) -> None:
+        """Written here and not by tensorboardX's background thread, where a full disk would hang the run."""
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        with Path(self._events).open("ab") as file:
+            for event in events:
+                data = Event(wall_time=time.time(), **event).SerializeToString()
+                for part in (len(data).to_bytes(8, "little"), data):
+                    file.write(part + int(masked_crc32c(part)).to_bytes(4, "little"))

@@ -1,0 +1,102 @@
+"""A run's folder: where each thing is, and who may write there."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+
+from transformer import storage
+from transformer.config import fields
+from transformer.config.schema import Config
+from transformer.data.vocabulary import Vocabulary
+from transformer.errors import UserError
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = storage.locate(path)
+        self.config_file = self.path / "config.json"
+        self.vocabulary_file = self.path / "vocabulary.model"
+        self.provenance_file = self.path / "provenance.json"
+        self.results_file = self.path / "results.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.translations = self.path / "translations"
+        self.checkpoints = self.path / "checkpoints"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def read_config(self) -> Config:
+        if not self.config_file.exists():
+            raise UserError(f"{self} is not a workdir: it has no config.json. Name a folder that `train` has written.")
+        saved = self._read_json(self.config_file)
+        version = saved.pop("format_version", None) if isinstance(saved, dict) else None
+        if not isinstance(version, int):
+            raise UserError(f"{self} is not a workdir: its config.json has no format_version. Name another folder.")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{self} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade it.")
+        try:
+            return fields.build(Config, saved)
+        except UserError as error:
+            raise UserError(f"{self.config_file} was edited, or saved by a newer release. {error}") from None
+
+    def read_vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.vocabulary_file)
+
+    def read_provenance(self) -> list[dict[str, Any]]:
+        """One entry for each time training started."""
+        return self._read_json(self.provenance_file) if self.provenance_file.exists() else []
+
+    def write_config(self, config: Config) -> None:
+        storage.write_json(self.config_file, {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)})
+
+    def require_trust(self, config: Config, trust_code: bool) -> None:
+        if config.model.own_code and not trust_code:
+            named = ", ".join(f"{key}={value}" for key, value in config.model.own_code.items())
+            raise UserError(
+                f"Opening {self} would import and run {named}. "
+                "If you trust it, pass --trust_code (in Python, trust_code=True)."
+            )
+
+    def require_ours(self) -> None:
+        """Refuses a folder that holds something else. A launcher's logs may be there before the run is."""
+        if self.config_file.exists():
+            self.read_config()
+        elif self.path.exists():
+            if not self.path.is_dir():
+                raise UserError(f"{self} is a file. The workdir must be a new or empty folder.")
+            names = [file.name for file in self.path.iterdir()]
+            others = sorted(name for name in names if name != "logs" and not name.startswith("."))
+            others = [name for name in others if not name.endswith(".log")]
+            if others and not self.config_file.exists():
+                raise UserError(f"{self} holds {others[0]} but is not a workdir. Name a new or empty folder.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second trainer out. The system frees the lock when its holder dies. Object stores have none."""
+        with contextlib.ExitStack() as stack:
+            if not storage.is_remote(self.path):
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(filelock.FileLock(self.path / _LOCK, timeout=0))
+                except filelock.Timeout:
+                    raise UserError(
+                        f"Another process is training in {self}. Stop it, or name another workdir."
+                    ) from None
+                except OSError as error:
+                    raise UserError(f"Cannot write to {self}: {error.strerror}. Name another workdir.") from None
+            yield
+
+    def _read_json(self, path: Any) -> Any:
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}.") from None

@@ -1,0 +1,54 @@
+"""Shows training as it goes: a bar at a terminal, plain lines in a log, and the workdir's metrics."""
+
+import datetime
+import time
+
+from transformer.config.schema import TrainConfig
+from transformer.console import is_interactive, log, progress_bar
+from transformer.runs.metrics import MetricsWriter
+from transformer.runs.workdir import Workdir
+from transformer.sharding import processes
+
+
+class Reporter:
+    def __init__(self, config: TrainConfig, workdir: Workdir, resumed_step: int) -> None:
+        self._config, self._first_step = config, resumed_step
+        self._writer = MetricsWriter(workdir, resumed_step) if processes.is_leader() else None
+        layout = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+        self._bar = progress_bar(
+            "Training", total=config.steps, initial=resumed_step, bar_format=layout, smoothing=0.05
+        )
+        self._started = self._window_start = time.monotonic()
+        self._window_tokens, self._speed = 0.0, 0.0
+
+    def step_done(self, step: int, metrics: dict[str, float]) -> None:
+        self._window_tokens += metrics["tokens"]
+        self._speed = self._window_tokens / (time.monotonic() - self._window_start)
+        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s", refresh=False)
+        self._bar.update()
+
+    def log(self, step: int, metrics: dict[str, float], validation: dict[str, float]) -> None:
+        """One line for the step. The speed is of real target tokens since the last line, without validation."""
+        if self._writer:
+            self._writer.write(step, metrics | {"tokens_per_second": self._speed} | validation)
+        now = time.monotonic()
+        if not is_interactive():
+            seconds = (now - self._started) / (step - self._first_step) * (self._config.steps - step)
+            log.info(
+                f"step {step}/{self._config.steps}: loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s, "
+                f"{datetime.timedelta(seconds=round(seconds))} left"
+            )
+        if validation:
+            bleu = f", BLEU {validation['valid_bleu']:.2f}" if "valid_bleu" in validation else ""
+            loss, perplexity = validation["valid_loss"], validation["valid_perplexity"]
+            log.info(f"step {step}: validation loss {loss:.3f}, perplexity {perplexity:.2f}{bleu}")
+        self._window_start, self._window_tokens = now, 0.0
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._writer:
+            self._writer.close()
