@@ -18,8 +18,9 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = x @ self.kernel[...].astype(x.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+        # As a plain matrix product, because XLA then finds W's gradient without a transposed copy.
+        y = x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)
+        return (y if self.bias is None else y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], y.shape[-1])
 
 
 class LayerNorm(nnx.Module):

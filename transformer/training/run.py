@@ -24,6 +24,7 @@ from transformer.runs.saving import CheckpointWriter
 from transformer.runs.weights import parent_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
+from transformer.sharding.allocator import reuse_freed_memory
 from transformer.sharding.mesh import make_mesh
 from transformer.training import memory
 from transformer.training.inputs import training_data
@@ -42,6 +43,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, trust_code: bo
     """
     if not isinstance(config, ConfigDict):
         raise UserError("train needs a ConfigDict, such as transformer.load_config('quickstart') returns.")
+    reuse_freed_memory()
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This job has several hosts. Pass --distributed, or call jax.distributed.initialize() first.")
     run = Workdir(workdir)
