@@ -7,9 +7,9 @@ import queue
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 from transformer import storage
 from transformer.data.text import decode, read_lines, split_lines
@@ -34,7 +34,7 @@ def input_windows(path: str | None) -> Iterator[list[str]]:
     return _as_they_come(_standard_input())
 
 
-def windows(items: Iterable[T], characters: Any) -> Iterator[list[T]]:
+def windows(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
     window: list[T] = []
     size = 0
     for item in items:
@@ -85,6 +85,7 @@ def _standard_input() -> Iterator[str]:
 
 def _as_they_come(lines: Iterator[str]) -> Iterator[list[str]]:
     arrived: queue.Queue[str | Exception | None] = queue.Queue(64)
+    last: str | Exception | None = ""
 
     def read() -> None:
         try:
@@ -103,7 +104,6 @@ def _as_they_come(lines: Iterator[str]) -> Iterator[list[str]]:
                 last = arrived.get(timeout=_PAUSE_SECONDS)
 
     threading.Thread(target=read, daemon=True).start()
-    last: str | Exception | None = ""
     while isinstance(last, str):
         yield from windows(until_a_pause(), len)
     if last is not None:

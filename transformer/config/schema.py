@@ -10,8 +10,6 @@ from typing import Annotated, Any, Literal
 
 from transformer.config.fields import Must
 
-_group = dataclasses.dataclass(frozen=True, kw_only=True)
-
 
 def names_code(value: str) -> bool:
     """Whether a value has the form module:name."""
@@ -39,7 +37,7 @@ Checkpoint = Annotated[
 Axis = Annotated[int, Must("1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)]
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     num_encoder_layers: Count
     num_decoder_layers: Positive
@@ -66,7 +64,7 @@ class ModelConfig:
         return {f"model.{key}": getattr(self, key) for key in keys if names_code(getattr(self, key))}
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     root: str = "."
     cache: str = "~/.cache/transformer"
@@ -87,7 +85,7 @@ class DataConfig:
     drop_overlap: bool = False
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: Positive
     batch_tokens: Positive
@@ -101,7 +99,7 @@ class TrainConfig:
     init_from: str = ""
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: Literal["adam", "muon"]
     learning_rate: PositiveReal
@@ -116,7 +114,7 @@ class OptimizerConfig:
     ema_decay: Fraction = 0.0
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeConfig:
     strategy: Literal["beam", "sample", "mbr"]
     beam_size: Annotated[int, Must("from 1 to 256", lambda n: 1 <= n <= 256)]
@@ -134,14 +132,14 @@ class DecodeConfig:
     average_last: Positive
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshConfig:
     data: Axis = -1
     fsdp: Axis = 1
     tensor: Axis = 1
 
 
-@_group
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     seed: Seed = 0
     model: ModelConfig

@@ -62,5 +62,5 @@ def _parts(label: str) -> tuple[str, str]:
         name, region = tag.groups()
     if len(name) > 2:
         known = (pycountry.languages.get(**{key: name}) for key in ("alpha_3", "bibliographic", "name"))
-        name = next((language.alpha_2 for language in known if hasattr(language, "alpha_2")), name)
+        name = next((language.alpha_2 for language in known if language and hasattr(language, "alpha_2")), name)
     return name, region

@@ -3,8 +3,8 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -69,10 +69,10 @@ class Loader:
         return rng.permutation(self.rows_per_epoch), dealt
 
 
-def prefetch(load: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:
+def prefetch(load: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Generator[T, None, None]:
     """load(step) for each step, computed on another thread while the caller works."""
     with ThreadPoolExecutor(1) as pool:
-        pending = collections.deque()  # type: ignore[var-annotated]
+        pending: collections.deque[Future[T]] = collections.deque()
         for step in steps:
             pending.append(pool.submit(load, step))
             if len(pending) > ahead:

@@ -4,8 +4,8 @@ import contextlib
 import io
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path, PurePath
-from typing import IO, Any
+from pathlib import PurePath
+from typing import IO, Any, TypeAlias
 
 import chardet
 from etils import epath
@@ -14,7 +14,7 @@ from xopen import xopen
 from transformer.console import warn_once
 from transformer.errors import UserError
 
-File = epath.Path | Path | zipfile.Path
+File: TypeAlias = epath.Path | zipfile.Path
 
 MAX_LINE = 1_000_000  # Characters.
 _COMPRESSIONS = (".gz", ".bz2", ".xz")

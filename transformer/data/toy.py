@@ -80,7 +80,7 @@ def read_toy(split: str, languages: Languages) -> list[Pair]:
 @functools.cache
 def _splits() -> dict[str, list[Pair]]:
     """No sentence is in two splits."""
-    rng, pairs = random.Random(0), {}
+    rng, pairs = random.Random(0), dict[str, str]()
     while len(pairs) < sum(_SIZES.values()):
         english, german = _sentence(rng)
         pairs[english] = german

@@ -1,6 +1,5 @@
 """A SentencePiece vocabulary, shared by both languages, that gives any text back unchanged."""
 
-import functools
 import hashlib
 import io
 import os
@@ -25,7 +24,8 @@ class Vocabulary:
         self._pieces = sentencepiece.SentencePieceProcessor(model_proto=serialised)
         self.size: int = self._pieces.vocab_size()
         self.eos: int = self._pieces.eos_id()
-        specials = {self._pieces.unk_id(), self._pieces.bos_id(), self._pieces.pad_id()}
+        self.unknown: int = self._pieces.unk_id()
+        specials = {self.unknown, self._pieces.bos_id(), self._pieces.pad_id()}
         self.never_written = tuple(sorted(specials - {-1, self.eos}))
 
     @classmethod
@@ -84,12 +84,10 @@ class Vocabulary:
 
     def _encode_with_space_mark(self, text: str) -> list[int]:
         """SentencePiece writes spaces as ▁, so a real ▁ would come back as a space unless it is spelt in bytes."""
-        first, *rest = text.split(_SPACE_MARK)
-        mark = [self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
-        return self._pieces.encode(first) + [piece for part in rest for piece in mark + self._mid_text.encode(part)]
-
-    @functools.cached_property
-    def _mid_text(self) -> sentencepiece.SentencePieceProcessor:
-        pieces = sentencepiece.SentencePieceProcessor(model_proto=self.serialised)
-        pieces.override_normalizer_spec(add_dummy_prefix=False)
-        return pieces
+        null, *mark = (self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in f"\0{_SPACE_MARK}".encode())
+        if null == self.unknown:  # A user's own vocabulary may have no bytes.
+            return self._pieces.encode(text)
+        # NUL never joins a piece, so it can hold the mark's place.
+        originals = iter(re.findall(f"[\0{_SPACE_MARK}]", text))
+        ids = self._pieces.encode(text.replace(_SPACE_MARK, "\0"))
+        return [new for old in ids for new in (mark if old == null and next(originals) == _SPACE_MARK else [old])]

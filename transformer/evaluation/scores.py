@@ -15,7 +15,7 @@ def score_translations(hypotheses: Sequence[str], references: Sequence[str], lan
     """Scores the text as it is written, blank lines included, as sacreBLEU's own command does."""
     if len(hypotheses) != len(references):
         raise UserError(
-            f"There are {len(hypotheses):,} hypotheses and {len(references):,} references. They must match line by line."
+            f"There are {len(hypotheses):,} hypotheses and {len(references):,} references. They must pair up."
         )
     if not references:
         raise UserError("There is nothing to score: the references are empty.")

@@ -51,8 +51,8 @@ def search(
     results: list[list[Found]] = [[] for _ in requests]
     for start in range(0, len(order), rows):
         indices = order[start : start + rows]
-        arrays = ensemble.split_rows(_lay_out([requests[index] for index in indices], rows, config))
-        found = _search(ensemble, *arrays, config.seed, shaping, vocabulary.eos, vocabulary.never_written, count)
+        arrays = ensemble.split_rows(lay_out([requests[index] for index in indices], rows, config))
+        found = search_batch(ensemble, *arrays, config.seed, shaping, vocabulary.eos, vocabulary.never_written, count)
         for index, *hypotheses in zip(indices, *jax.device_get(found), strict=False):
             results[index] = [
                 Found(tokens[:length].tolist(), float(log_probability), float(score))
@@ -63,7 +63,7 @@ def search(
     return results
 
 
-def _lay_out(requests: list[Request], rows: int, config: DecodeConfig) -> tuple[Sequences | None, Constraints, Any]:
+def lay_out(requests: list[Request], rows: int, config: DecodeConfig) -> tuple[Sequences | None, Constraints, Any]:
     """Rows without a request have a limit of 0, so they never start."""
     width = _round_up(max(len(request.source) for request in requests), least=16)
     longest = max(request.limit for request in requests)
@@ -76,7 +76,7 @@ def _lay_out(requests: list[Request], rows: int, config: DecodeConfig) -> tuple[
         prefixes[row, : len(request.prefix)] = request.prefix
         limits[row], identities[row] = request.limit, (request.line, request.draw)
     source = Sequences(tokens, np.arange(width, dtype=np.int32) * segments, segments) if requests[0].source else None
-    return source, Constraints(limits, prefixes), identities
+    return source, Constraints(limits, prefixes), identities  # type: ignore[arg-type]
 
 
 def _round_up(size: int, least: int) -> int:
@@ -84,7 +84,7 @@ def _round_up(size: int, least: int) -> int:
 
 
 @functools.partial(jax.jit, static_argnames=("config", "eos", "banned", "count"))
-def _search(
+def search_batch(
     ensemble: Ensemble,
     source: Sequences | None,
     constraints: Constraints,

@@ -5,6 +5,7 @@ no logits at all. The first is taken a chunk of tokens at a time, and its gradie
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def _with_gradients(hidden: Array, embedding: Array, weights: Array, chunk: int)
     chunk_weights = jnp.pad(weights, (0, padding)).reshape(count, -1, 1)
     table = embedding.astype(dtype)
 
-    def add_chunk(table_gradient: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(table_gradient: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
         x, weight = inputs
         logits = _logits(x, table)
         peak = logits.max(-1, keepdims=True)

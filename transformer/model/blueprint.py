@@ -64,8 +64,9 @@ class Blueprint:
         model = self._build(dropout_key)
         for name, variable in _variables(model).items():
             variable.set_value(parameters[name])
-        settings = {"deterministic": dropout_key is None, "first_row": first_row, "remat": remat}
-        model.set_attributes(**settings, raise_if_not_found=False)
+        model.set_attributes(
+            deterministic=dropout_key is None, first_row=first_row, remat=remat, raise_if_not_found=False
+        )
         return model
 
     def _build(self, dropout_key: PRNGKeyArray | None = None) -> Transformer:

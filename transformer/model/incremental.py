@@ -32,7 +32,7 @@ class IncrementalDecoder:
         memory = model.embedding(no_tokens, no_tokens) if self.memory is None else self.memory
         for module in [node for _, node in nnx.iter_graph(model.decoder) if isinstance(node, MultiHeadAttention)]:
             module.start_cache(memory, length * beams)
-        self.graph, cache, self.constants = nnx.split(model, nnx.Cache, ...)
+        self.graph, cache, *self.constants = nnx.split(model, nnx.Cache, ...)
         self.initial_state = DecoderState(jnp.int32(0), jnp.zeros((batch, beams, length * beams), bool), cache)
 
     def step(
@@ -46,6 +46,6 @@ class IncrementalDecoder:
         key_positions = jnp.broadcast_to(jnp.arange(slots) // beams, (batch, slots))
         mask = Mask(target.segments, jnp.ones_like(key_positions), target.positions, key_positions, True, branches)
 
-        model = nnx.merge(self.graph, state.cache, self.constants, copy=True)
+        model = nnx.merge(self.graph, state.cache, *self.constants, copy=True)
         logits = model.embedding.logits(model.decode(target, mask, self.source, self.memory))
         return jax.nn.log_softmax(logits), DecoderState(state.position + 1, branches, nnx.state(model, nnx.Cache))

@@ -24,7 +24,7 @@ def require_same_run(saved: Config, config: Config, workdir: Workdir) -> None:
         differences = ", ".join(f"{key} from {old[key]!r} to {new[key]!r}" for key in changed)
         flags = " ".join(_flag(key, old[key]) for key in changed)
         raise UserError(
-            f"Resuming {workdir} would change {differences}. Keep the run as it was with {flags}, or name a new workdir."
+            f"Resuming {workdir} would change {differences}. Keep it as it was with {flags}, or name a new workdir."
         )
 
 

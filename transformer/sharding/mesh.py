@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 from transformer.config.schema import MeshConfig, ModelConfig
 from transformer.errors import UserError
 
+AXES = ("data", "fsdp", "tensor")
 Shape = tuple[int, int, int]
 
 
@@ -75,4 +76,4 @@ def _is_multislice(devices: Sequence[Any]) -> bool:
 
 
 def _mesh(grid: np.ndarray) -> Mesh:
-    return Mesh(grid, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))

@@ -82,7 +82,7 @@ def _require_finite(step: int, metrics: dict[str, float]) -> None:
     for name in ("loss", "gradient_norm", "parameter_norm"):
         if not math.isfinite(metrics[name]):
             raise RunError(
-                f"The {name.replace('_', ' ')} is not finite ({metrics[name]}) at step {step}, so training has stopped. "
+                f"The {name.replace('_', ' ')} is not finite ({metrics[name]}) at step {step}, so the run stops. "
                 "Checkpoints from before that step are intact. Try a lower optimizer.learning_rate, "
                 "more optimizer.warmup_steps, optimizer.clip_norm=1 or model.norm=pre."
             )

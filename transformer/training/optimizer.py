@@ -19,7 +19,7 @@ def learning_rate(config: OptimizerConfig, step: ArrayLike) -> Float[Array, ""]:
     after_warmup = {
         "inverse_sqrt": jnp.sqrt(warmup / now),
         "linear": jnp.maximum(config.decay_steps + 1 - now, 0) / max(config.decay_steps + 1 - warmup, 1),
-        "constant": 1.0,
+        "constant": jnp.ones(()),
     }[config.schedule]
     return config.learning_rate * jnp.where(now <= warmup, now / warmup, after_warmup)
 

@@ -1,6 +1,5 @@
 """The training step: one donated `jax.jit` over the mesh, compiled once."""
 
-import functools
 from typing import Any
 
 import jax
@@ -26,13 +25,14 @@ _DROPOUT_STREAM = 0x7FFFFFFF  # Apart from the keys that NNX derives from the sa
 
 
 class TrainStep:
-    """Batches are [microbatches, rows, row_length]. Empty rows at the end make them divide among the devices."""
+    """Batches are [microbatches, rows, row_length]. Empty rows at the end make them divide among the devices.
 
-    def __init__(self, config: Config, vocab_size: int, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
-        self.blueprint = Blueprint.of(config, vocab_size).in_dtype(
-            compute_dtype(config.model.dtype, mesh.devices.flat[0])
-        )
+    An abstract mesh has no devices, so it comes with a `device` to tune for.
+    """
+
+    def __init__(self, config: Config, vocab_size: int, mesh: Mesh, device: Any = None) -> None:
+        self.config, self.mesh, self.device = config, mesh, device or mesh.devices.flat[0]
+        self.blueprint = Blueprint.of(config, vocab_size).in_dtype(compute_dtype(config.model.dtype, self.device))
         self.optimizer = make_optimizer(config.optimizer)
         microbatches, shards = config.train.microbatches, batch_shards(mesh)
         self.batch_shape = (microbatches, -(-config.rows // (microbatches * shards)) * shards, config.data.row_length)
@@ -63,7 +63,7 @@ class TrainStep:
     ) -> tuple[Scalar, Parameters]:
         """The global sum over the global count, however the tokens fall on devices and microbatches."""
         train = self.config.train
-        key = functools.reduce(jax.random.fold_in, (_DROPOUT_STREAM, step), jax.random.key(self.config.seed))
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), _DROPOUT_STREAM), step)
 
         @jax.value_and_grad
         def of_microbatch(parameters: Parameters, index: Any) -> Scalar:
@@ -80,7 +80,7 @@ class TrainStep:
         zeros = jax.lax.with_sharding_constraint(optax.tree.zeros_like(parameters), self._state_shardings.parameters)
         return jax.lax.fori_loop(0, train.microbatches, accumulate, (jnp.float32(0), zeros))
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """Needs only shapes, so it also serves devices that are not there."""
         tokens = jax.ShapeDtypeStruct(self.batch_shape, jnp.int32, sharding=self._by_rows)
         sequences = Sequences(tokens, tokens, tokens)
@@ -88,7 +88,9 @@ class TrainStep:
         step = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._whole)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             jitted = jax.jit(self.update, out_shardings=(self._state_shardings, self._whole), donate_argnums=0)
-            return jitted.lower(self.abstract_state, batch, step)
+            return jitted.trace(self.abstract_state, batch, step).lower(
+                lowering_platforms=(platform,) if platform else None
+            )
 
     def initial_state(self, parameters: Parameters | None = None) -> TrainState:
         """Born sharded: no device ever holds more than its part."""

@@ -64,9 +64,9 @@ def _prepare(builder: Any, name: str, needs_tensorflow: bool) -> None:
 
     if needs_tensorflow and not all(map(importlib.util.find_spec, ("tensorflow", "importlib_resources"))):
         raise UserError(
-            f"{name} is not yet prepared in {builder.data_dir}, and preparing it needs TensorFlow. In the checkout, run "
-            "pip install '.[wmt]' and try again. Or set data.train, data.valid and data.test to files, such as "
-            "the Parquet shards of huggingface.co/datasets/wmt/wmt14."
+            f"{name} is not yet prepared in {builder.data_dir}, and preparing it needs TensorFlow. "
+            "In the checkout, run pip install '.[wmt]' and try again. Or set data.train, data.valid and data.test "
+            "to files, such as the Parquet shards of huggingface.co/datasets/wmt/wmt14."
         )
     log.info(f"Preparing {name} in {builder.data_dir}. This happens once, and can take an hour.")
     manual_dir = os.path.join(builder.data_dir_root, "downloads", "manual")

@@ -11,7 +11,7 @@ from transformer.data.text import File
 
 
 def read_wmt_xml(file: File, languages: Languages) -> Iterator[Pair]:
-    """Segments are matched by id within a document. A document that lacks a language, as a test suite does, is left out."""
+    """Segments are matched by id. A document that lacks a language, as a test suite does, is left out."""
     seen: set[str] = set()
     has_pair = False
     for document in elements(file, "doc"):

@@ -1,0 +1,51 @@
+# Each target sets up all that it needs in .venv. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+
+# Where `make test-all` finds real corpora. The checks that need them skip without it.
+export TRANSFORMER_TEST_DATA ?= ../shared/data
+
+.PHONY: install quickstart test test-all lint constraints
+
+install: $(VENV)/.base
+
+quickstart: $(VENV)/.base
+	$(BIN)/transformer train --config=quickstart --workdir=workdirs/quickstart
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/.all
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+constraints: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --upgrade --no-annotate --no-header \
+		pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --editable '.[dev]'
+	@touch $@ $(VENV)/.base
+
+# The TPU compiler exists only for Linux on x86-64.
+$(VENV)/.all: $(VENV)/.dev
+	$(INSTALL) --compile-bytecode --editable '.[dev,wmt$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]'
+	$(BIN)/pip install --quiet torch==2.13.0
+	@touch $@
+
+COMMA := ,

@@ -1,0 +1,47 @@
+"""Compiles the paper's training steps, and base's beam search, with the real TPU compiler. No TPU is needed.
+
+python benchmarks/tpu_compile.py
+"""
+
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+from jax.sharding import NamedSharding
+
+import transformer
+from transformer.config.resolving import resolve
+from transformer.experiments.planning import plan
+from transformer.experiments.topologies import tpu_devices
+from transformer.inference.ensemble import Ensemble
+from transformer.inference.searching import Request, lay_out, search_batch
+from transformer.model.blueprint import Blueprint
+from transformer.sharding.mesh import data_parallel_mesh
+from transformer.sharding.rules import partition
+from transformer.training.memory import bytes_needed
+
+CASES = [
+    ("base", "v5e:4x4", {}),
+    ("big", "v5e:16x16", {"mesh.fsdp": 16, "mesh.tensor": 2}),
+    ("big", "v6e:4x4", {"mesh.fsdp": 16}),
+]
+
+
+def compile_beam_search() -> int:
+    """On one host's four chips, as each process of a pod decodes."""
+    config, mesh = resolve(transformer.load_config("base")), data_parallel_mesh(tpu_devices("v5e:2x2")[0])
+    blueprint, rows = Blueprint.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"]))
+    ensemble = Ensemble((blueprint.abstract_parameters(mesh),), (blueprint,), mesh).in_dtype("auto")
+    arrays = lay_out([Request([2] * 64, [], 114, 1)], config.decode.batch_size, config.decode)
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rows), arrays)
+    return bytes_needed(search_batch.lower(ensemble, *shapes, 0, config.decode, 1, (0,), 1).compile())
+
+
+print(f"Beam search of base on a v5e host: {compile_beam_search() / 1e9:.2f} GB a device", flush=True)
+for name, topology, overrides in CASES:
+    result = plan(resolve(transformer.load_config(name, overrides)), topology)
+    mesh = "×".join(map(str, result["mesh"].values()))
+    collectives = ", ".join(f"{count} {kind}" for kind, count in result["collectives"].items())
+    memory = f"{result['bytes_per_device'] / 1e9:.2f} of {result['memory_per_device'] / 1e9:.1f} GB"
+    print(f"| `{name}` | {topology} | {mesh} | {memory} | {result['empty_rows']} | {collectives} |", flush=True)

@@ -1,0 +1,66 @@
+import gzip
+import hashlib
+import http.server
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from transformer import UserError
+from transformer.data import download
+from transformer.data.corpus import open_corpus
+from transformer.data.languages import Languages
+
+FILES = {"val.en.gz": gzip.compress(b"A dog.\n"), "val.de.gz": gzip.compress(b"Ein Hund.\n")}
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    requests, faults = [], []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            fault, content = faults.pop() if faults else None, FILES[self.path[1:]]
+            self.send_response(503 if fault == "status" else 200)
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write({"cut": content[:9], "wrong": content[::-1]}.get(fault, content))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in FILES.items()}
+        monkeypatch.setitem(
+            download.SOURCES, "multi30k", download.Source(f"http://127.0.0.1:{httpd.server_port}", hashes)
+        )
+        monkeypatch.setattr(download, "_FIRST_WAIT_SECONDS", 0)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield SimpleNamespace(
+            requests=requests,
+            faults=faults,
+            corpus=lambda: open_corpus("val", Languages("en", "de"), str(tmp_path), "multi30k"),
+        )
+        httpd.shutdown()
+
+
+def test_missing_files_are_fetched_once_and_only_when_read(server):
+    fingerprint = server.corpus().fingerprint()
+    assert not server.requests
+    server.faults += ["cut", "status"]
+    assert list(server.corpus()) == list(server.corpus()) == [("A dog.", "Ein Hund.")]
+    assert len(server.requests) == 4
+    assert server.corpus().fingerprint() == fingerprint
+
+
+@pytest.mark.parametrize("fault", ["status", "cut", "wrong"])
+def test_a_failing_download_gives_up_and_keeps_nothing(server, tmp_path, fault):
+    server.faults += [fault] * 10
+    with pytest.raises(UserError, match=f"by hand to {tmp_path}/val.en.gz"):
+        list(server.corpus())
+    assert (len(server.requests), list(tmp_path.iterdir())) == (3, [])
+
+
+@pytest.mark.slow
+def test_the_pinned_hashes_are_multi30ks(real_data):
+    for name, sha256 in download.SOURCES["multi30k"].sha256.items():
+        assert hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest() == sha256

@@ -1,0 +1,122 @@
+"""TFDS's real WMT builder, on small archives that stand in for the real ones."""
+
+import importlib.util
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from xml.sax.saxutils import escape
+
+import pytest
+
+from tests.support.commands import metrics, refusal, spawn
+from transformer.data.languages import Languages
+from transformer.data.toy import read_toy
+
+PAIRS = read_toy("train", Languages("en", "de"))
+HELD_OUT = [*read_toy("valid", Languages("en", "de"))[:7], ("Tom & Jerry", "Tom & Jerry")]
+SMALL = {
+    "model.num_encoder_layers": 1,
+    "model.num_decoder_layers": 1,
+    "model.d_model": 16,
+    "model.d_ff": 16,
+    "data.vocab_size": 400,
+    "data.max_length": 32,
+    "train.steps": 2,
+    "train.batch_tokens": 256,
+}
+
+# Gives the stand-ins' checksums to the builder, and makes it spill to disk as it does on the real 4.5M pairs.
+PREPARE = """
+import hashlib, os, pathlib, sys
+import tensorflow_datasets as tfds
+from tensorflow_datasets.translate import wmt14
+from transformer.cli.main import main
+
+tfds.core.shuffle.MAX_MEM_BUFFER_SIZE = 1000
+manual = pathlib.Path(os.environ["TFDS_DATA_DIR"], "downloads/manual")
+files = {url: manual / info.filename for url, info in wmt14.Wmt14Translate.url_infos.items()}
+wmt14.Wmt14Translate.url_infos = {
+    url: tfds.download.checksums.UrlInfo(file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest(), file.name)
+    for url, file in files.items()
+    if file.exists()
+}
+def no_download(*arguments, **options):
+    raise AssertionError(f"A stand-in is missing: {arguments} {options}")
+tfds.download.downloader._Downloader.download = no_download
+main()
+"""
+WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; from transformer.cli.main import main; main()"
+
+
+def lines(pairs, side):
+    return "".join(pair[side] + "\n" for pair in pairs)
+
+
+def sgml(side):
+    return "".join(f'<seg id="{index}">{escape(pair[side])}</seg>\n' for index, pair in enumerate(HELD_OUT, 1))
+
+
+def write_stand_ins(folder):
+    def both(prefix, pairs):
+        return {f"{prefix}.en": lines(pairs, 0), f"{prefix}.de": lines(pairs, 1)}
+
+    names = {"newstest2013-src.de.sgm": 1, "newstest2013-ref.en.sgm": 0}
+    names |= {"newstest2014-deen-src.de.sgm": 1, "newstest2014-deen-ref.en.sgm": 0}
+    archives = {
+        "training-parallel-europarl-v7.tgz": both("training/europarl-v7.de-en", PAIRS[:200]),
+        "training-parallel-commoncrawl.tgz": both("commoncrawl.de-en", PAIRS[200:400]),
+        "training-parallel-nc-v9.tgz": both("training/news-commentary-v9.de-en", PAIRS[400:600]),
+        "dev.tgz": {f"dev/{name}": sgml(side) for name, side in names.items()},
+    }
+    folder.mkdir(parents=True)
+    for name, members in archives.items():
+        with tarfile.open(folder / name, "w:gz") as archive:
+            for member, text in members.items():
+                (header := tarfile.TarInfo(member)).size = len(text.encode())
+                archive.addfile(header, io.BytesIO(text.encode()))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs the wmt extra")
+def test_base_prepares_wmt_and_trains_on_it(tmp_path):
+    write_stand_ins(tmp_path / "tfds/downloads/manual")
+    env = os.environ | {"TFDS_DATA_DIR": str(tmp_path / "tfds")}
+    flags = ["--config=base", f"--config.data.cache={tmp_path}/cache", *(f"--config.{k}={v}" for k, v in SMALL.items())]
+
+    def run(program, *arguments):
+        result = subprocess.run([sys.executable, "-c", program, *arguments], env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    assert run(PREPARE, "prepare", *flags, "--json")[0]["pairs"] == {"train": 600, "valid": 8, "test": 8}
+    for name, expected in [("/de-en:test", HELD_OUT), (":train", PAIRS[:600])]:
+        printed = run(WITHOUT_TENSORFLOW, "corpus", f"--data=tfds:wmt14_translate{name}")
+        assert sorted((pair["source"], pair["target"]) for pair in printed) == sorted(expected)
+    assert len(run(WITHOUT_TENSORFLOW, "corpus", "--data=tfds:wmt14_translate/de-en:train[10:25]")) == 15
+    assert "no split 'dev'" in spawn("corpus", "--data=tfds:wmt14_translate/de-en:dev", env=env, status=2).err
+
+    # A worker has the token cache and nothing else.
+    env["TFDS_DATA_DIR"] = str(tmp_path / "nothing")
+    (results,) = run(WITHOUT_TENSORFLOW, "train", *flags, f"--workdir={tmp_path}/run", "--json")
+    assert (results["test"]["sentences"], metrics(tmp_path / "run")[-1]["step"]) == (8, 2)
+
+
+def test_without_tensorflow_the_user_is_told_what_to_install(monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "tensorflow" else find_spec(name))
+    assert "pip install '.[wmt]'" in refusal("prepare", "--config=base")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("wmt14_translate", "names no split"),
+        ("wmt14_translate/xx-en:train", "de-en"),
+        ("no_such_set:train", "no_such_set"),
+    ],
+)
+def test_bad_names(name, message):
+    assert message in refusal("corpus", f"--data=tfds:{name}")

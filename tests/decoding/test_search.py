@@ -1,0 +1,145 @@
+"""The searches on a stand-in model: a random table from the whole history to the next token."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from tests.support.configs import tiny
+from transformer.decoding.beam import beam_search
+from transformer.decoding.sampling import reshape_distribution, sample
+from transformer.decoding.search import Constraints
+
+VOCAB, LENGTH, EOS, BANNED = 4, 4, 1, (0,)
+
+
+def settings(**changes):
+    return dataclasses.replace(tiny().decode, **changes)
+
+
+def random_tables(sentences, seed=0):
+    return special.log_softmax(np.random.default_rng(seed).normal(0, 1.5, (sentences, (VOCAB + 1) ** 5, VOCAB)), -1)
+
+
+def history(tokens):
+    return functools.reduce(lambda code, token: code * (VOCAB + 1) + token + 1, [EOS, *tokens], 0)
+
+
+def log_probability(table, tokens):
+    return sum(table[history(tokens[:index]), token] for index, token in enumerate(tokens))
+
+
+def stepper(tables):
+    def step(codes, tokens, parents):
+        codes = jnp.take_along_axis(codes, parents, 1) * (VOCAB + 1) + tokens + 1
+        return jnp.take_along_axis(jnp.asarray(tables, jnp.float32), codes[..., None], 1, mode="clip"), codes
+
+    return step
+
+
+def constraints(limits, prefix=()):
+    return Constraints(
+        jnp.array(limits), jnp.tile(jnp.array([*prefix] + [-1] * (LENGTH - len(prefix))), (len(limits), 1))
+    )
+
+
+def search(tables, limits, config, count=1, prefix=()):
+    state = jnp.zeros((len(tables), config.beam_size), int)
+    found = jax.device_get(beam_search(stepper(tables), state, constraints(limits, prefix), config, EOS, BANNED, count))
+    return [
+        [(tuple(tokens[:length]), score) for tokens, length, _, score in zip(*row, strict=True) if score > -np.inf]
+        for row in zip(*found, strict=True)
+    ]
+
+
+def every_output(limit):
+    ended = [(*body, EOS) for n in range(limit) for body in itertools.product((2, 3), repeat=n)]
+    return ended + list(itertools.product((2, 3), repeat=limit))
+
+
+@pytest.mark.parametrize("prefix", [(), (3,)])
+@pytest.mark.parametrize(
+    ("penalty", "alpha", "count"), [("gnmt", 0.6, 1), ("gnmt", 4, 3), ("power", 1, 1), ("power", 2, 5)]
+)
+def test_a_wide_beam_equals_exhaustive_search(penalty, alpha, count, prefix):
+    tables, limits = random_tables(60), [2, 3, 4] * 20
+    found = search(tables, limits, settings(beam_size=24, alpha=alpha, length_penalty=penalty), count, prefix)
+    for table, limit, hypotheses in zip(tables, limits, found, strict=True):
+        scores = {
+            tokens: log_probability(table, tokens)
+            / ((5 + len(tokens)) / 6 if penalty == "gnmt" else len(tokens)) ** alpha
+            for tokens in every_output(limit)
+            if tokens[: len(prefix)] == prefix
+        }
+        best = sorted(scores, key=scores.get, reverse=True)[:count]
+        assert [tokens for tokens, _ in hypotheses] == best
+        np.testing.assert_allclose([score for _, score in hypotheses], [scores[tokens] for tokens in best], atol=1e-5)
+
+
+def test_a_beam_of_one_is_greedy_whatever_the_penalty():
+    tables = random_tables(60)
+    found = search(tables, [4] * 60, settings(beam_size=1, alpha=3))
+    for table, [(tokens, _)] in zip(tables, found, strict=True):
+        greedy = ()
+        while len(greedy) < 4 and EOS not in greedy:
+            greedy += (1 + table[history(greedy), 1:].argmax(),)
+        assert tokens == greedy
+
+
+def test_a_longer_hypothesis_wins_once_the_penalty_applies():
+    table = np.log(np.tile([1e-9, 1e-9, 1, 1e-9], (1, (VOCAB + 1) ** 5, 1)))
+    table[0, history([])] = np.log([1e-9, 0.7, 0.3, 1e-9])
+    table[0, history([2, 2, 2])] = np.log([1e-9, 1, 1e-9, 1e-9])
+    assert search(table, [4], settings(beam_size=2, alpha=0))[0][0][0] == (EOS,)
+    assert search(table, [4], settings(beam_size=2, alpha=1, length_penalty="power"))[0][0][0] == (2, 2, 2, EOS)
+
+
+def reshaped(log_p, temperature, top_k, top_p):
+    """By sorting, as the definitions read."""
+    p = np.exp(log_p / temperature)
+    order = np.argsort(-p)
+    p[order[top_k or len(p) :]] = 0
+    p /= p.sum()
+    p[order[np.cumsum(p[order]) - p[order] >= top_p]] = 0
+    return p / p.sum()
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 0, 1), (2, 2, 1), (1, 0, 0.8)])
+def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
+    (table,), draws = random_tables(1, seed=2), 20_000
+
+    def step(codes, tokens, parents):
+        codes = codes * (VOCAB + 1) + tokens + 1
+        return jnp.asarray(table, jnp.float32)[codes], codes
+
+    config, keys = (
+        settings(temperature=temperature, top_k=top_k, top_p=top_p),
+        jax.random.split(jax.random.key(0), draws),
+    )
+    found = jax.device_get(
+        sample(step, jnp.zeros((draws, 1), int), constraints([3] * draws), config, EOS, BANNED, keys)
+    )
+    samples = [tuple(tokens[:length].tolist()) for [tokens], [length] in zip(found.tokens, found.lengths, strict=True)]
+    allowed = np.where(np.arange(VOCAB) == 0, -np.inf, table)
+    expected = {
+        tokens: np.prod(
+            [reshaped(allowed[history(tokens[:i])], temperature, top_k, top_p)[t] for i, t in enumerate(tokens)]
+        )
+        for tokens in every_output(3)
+    }
+    possible = [tokens for tokens in expected if expected[tokens] > 0]
+    assert set(samples) <= set(possible)
+    assert stats.chisquare([samples.count(t) for t in possible], [expected[t] * draws for t in possible]).pvalue > 1e-3
+    np.testing.assert_allclose(found.scores[:50, 0], [log_probability(table, t) for t in samples[:50]], atol=1e-5)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (40, 0.5), (0, 1e-9), (5000, 1)])
+def test_the_nucleus_found_without_sorting_is_the_sorted_one(top_k, top_p):
+    log_p = special.log_softmax(np.random.default_rng(0).normal(0, 3, (20, 500)), -1)
+    ours = jax.nn.softmax(reshape_distribution(jnp.asarray(log_p), settings(temperature=0.7, top_k=top_k, top_p=top_p)))
+    np.testing.assert_allclose(ours, [reshaped(row, 0.7, top_k, top_p) for row in log_p], atol=1e-5)

@@ -1,0 +1,66 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import ctranslate2
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.commands import call, refusal
+from tests.support.models import VARIANTS, log_probabilities, one_a_row, random_model, random_pairs
+from transformer.data.languages import Languages
+from transformer.data.toy import read_toy
+from transformer.inference.ensemble import Ensemble
+from transformer.inference.export import export
+from transformer.inference.loading import local_mesh
+
+
+def with_random_model(translator, **model):
+    blueprint, weights = random_model(translator.vocabulary.size, **model)
+    config = dataclasses.replace(translator.config, model=blueprint.config)
+    return dataclasses.replace(translator, config=config, ensemble=Ensemble((weights,), (blueprint,), local_mesh()))
+
+
+def test_the_docs_serving_code_gives_our_greedy_output(trained, translator, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert call("export", f"--workdir={trained}", "--output=exported").status == 0
+    page = (Path(__file__).parents[2] / "docs/decoding.md").read_text()
+    exec(re.search(r"```python\n(import ctranslate2.*?)```", page, re.DOTALL)[1], served := {})
+    sources = [source for source, _ in read_toy("test", Languages("en", "de"))[:16]]
+    assert served["translate"](sources) == translator.translate(sources, beam_size=1)
+    assert "new or empty folder" in refusal("export", f"--workdir={trained}", "--output=exported")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        VARIANTS["paper"],
+        VARIANTS["learned-dot-gelu"],
+        {"positions": "rotary", "d_k": 6, "d_v": 6},
+        VARIANTS["decoder-only"],
+    ],
+)
+def test_ctranslate2_gives_our_log_probabilities(translator, tmp_path, model):
+    random = with_random_model(translator, **model)
+    export(random, tmp_path)
+    (blueprint,), (weights,) = random.ensemble.blueprints, random.ensemble.parameters
+    batch = one_a_row(random_pairs(blueprint, [(7, 7)]), 7)
+    expected = log_probabilities(blueprint, weights, batch)[0, np.arange(7), batch.labels[0]]
+    target = random.vocabulary.pieces(batch.labels[0].tolist())
+    if batch.source is None:
+        (scored,) = ctranslate2.Generator(str(tmp_path)).score_batch([["</s>", *target]])
+    else:
+        source = random.vocabulary.pieces(batch.source.tokens[0, :-1].tolist())
+        (scored,) = ctranslate2.Translator(str(tmp_path)).score_batch([source], [target[:-1]])
+    np.testing.assert_allclose(scored.log_probs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("rotary-additive", "model.attention"), ("odd-shapes", "model.d_v"), ("own-attention", "model.attention")],
+)
+def test_what_it_cannot_express_is_refused(translator, tmp_path, name, key):
+    with pytest.raises(transformer.UserError, match=key):
+        export(with_random_model(translator, **VARIANTS[name]), tmp_path / "out")
+    assert not list(tmp_path.iterdir())

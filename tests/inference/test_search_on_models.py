@@ -1,0 +1,90 @@
+"""The whole path from weights to hypotheses, for every kind of model, against the plain forward pass."""
+
+import dataclasses
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from tests.support.configs import tiny
+from tests.support.models import EOS, VARIANTS, log_probabilities, one_a_row, random_model
+from transformer.data.batch import TokenPairs
+from transformer.inference import scoring
+from transformer.inference.ensemble import Ensemble
+from transformer.inference.loading import local_mesh
+from transformer.inference.searching import Request, search
+
+VOCABULARY = SimpleNamespace(eos=EOS, never_written=(0,))
+OUTPUTS = [(*body, EOS) for n in range(3) for body in itertools.product((2, 3), repeat=n)]
+OUTPUTS += itertools.product((2, 3), repeat=3)
+
+
+def variants(quick=()):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in VARIANTS]
+
+
+class Case:
+    """Models over four tokens, and the true probability of each step of each output of up to three."""
+
+    def __init__(self, name, seeds=(0,)):
+        blueprints, weights = zip(*(random_model(4, seed, **VARIANTS[name]) for seed in seeds), strict=True)
+        self.ensemble = Ensemble(weights, blueprints, local_mesh())
+        self.sources = [[]] if name == "decoder-only" else [[2, EOS], [3, 3, 2, 3, EOS], [EOS]]
+        self.pairs = TokenPairs.of(*zip(*itertools.product(self.sources, map(list, OUTPUTS)), strict=True), EOS)
+        members = [log_probabilities(blueprints[0], one, one_a_row(self.pairs, 5)) for one in weights]
+        self.steps = special.logsumexp(members, axis=0, b=1 / len(seeds)).reshape(len(self.sources), len(OUTPUTS), 5, 4)
+        self.truth = [
+            {o: steps[range(len(o)), o].sum() for o, steps in zip(OUTPUTS, rows, strict=True)} for rows in self.steps
+        ]
+
+    def search(self, count=1, draws=1, **settings):
+        requests = [
+            Request(source, [], 3, line, draw) for line, source in enumerate(self.sources) for draw in range(draws)
+        ]
+        config = dataclasses.replace(tiny().decode, max_extra_length=0, **settings)
+        return search(self.ensemble, VOCABULARY, requests, config, count, lambda done: None)
+
+
+def assert_exhaustive(case, penalty):
+    for truth, found in zip(case.truth, case.search(5, beam_size=12, length_penalty=penalty, alpha=1.5), strict=True):
+        scores = {o: p / ((5 + len(o)) / 6 if penalty == "gnmt" else len(o)) ** 1.5 for o, p in truth.items()}
+        best = sorted(scores, key=scores.get, reverse=True)[:5]
+        assert [tuple(one.tokens) for one in found] == best
+        np.testing.assert_allclose([one[1:] for one in found], [(truth[o], scores[o]) for o in best], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("penalty", ["gnmt", pytest.param("power", marks=pytest.mark.slow)])
+def test_a_wide_beam_equals_exhaustive_search(name, penalty):
+    assert_exhaustive(Case(name), penalty)
+
+
+@pytest.mark.parametrize("name", variants(quick=["paper"]))
+def test_a_beam_of_one_is_argmax(name):
+    case = Case(name)
+    for steps, [found] in zip(case.steps, case.search(beam_size=1), strict=True):
+        argmax = 1 + steps[OUTPUTS.index(tuple(found.tokens)), : len(found.tokens), 1:].argmax(-1)
+        assert found.tokens == argmax.tolist()
+
+
+@pytest.mark.parametrize("name", variants(quick=["decoder-only"]))
+def test_sampling_frequencies_match_the_model(name):
+    case, draws = Case(name), 2000
+    samples = [tuple(one.tokens) for [one] in case.search(draws=draws, strategy="sample", batch_size=512)[:draws]]
+    steps = special.softmax(case.steps[0, ..., 1:].astype(float), -1)
+    expected = np.array([step[range(len(o)), np.array(o) - 1].prod() for o, step in zip(OUTPUTS, steps, strict=True)])
+    assert stats.chisquare([samples.count(o) for o in OUTPUTS], expected / expected.sum() * draws).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("name", variants())
+def test_an_ensemble_of_a_model_with_itself_is_that_model(name):
+    assert Case(name, seeds=(0, 0)).search(3) == Case(name).search(3)
+
+
+def test_an_ensemble_searches_and_scores_by_the_mean_probability():
+    case = Case("paper", seeds=(0, 1))
+    assert_exhaustive(case, "gnmt")
+    expected = [truth[output] for truth in case.truth for output in OUTPUTS]
+    np.testing.assert_allclose(scoring.log_probabilities(case.ensemble, case.pairs), expected, atol=1e-4)

@@ -1,0 +1,123 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import sacrebleu
+
+import transformer
+from tests.support.models import log_probabilities, one_a_row, random_model
+from transformer.data.batch import TokenPairs
+from transformer.data.languages import Languages
+from transformer.data.toy import read_toy
+from transformer.inference.ensemble import Ensemble
+from transformer.inference.loading import local_mesh
+
+PAIRS = read_toy("test", Languages("en", "de"))[:16]
+SOURCES = [source for source, _ in PAIRS]
+
+
+def test_a_translation_does_not_depend_on_its_batch(translator):
+    together = translator.translate(SOURCES)
+    assert translator.translate(SOURCES[::-1])[::-1] == together
+    assert translator.translate(SOURCES, batch_size=1) == together
+
+
+def test_blank_lines_stay_in_place(translator):
+    (dog,) = translator.translate([SOURCES[0]])
+    assert translator.translate(["", SOURCES[0], " \t"]) == ["", dog, ""]
+    assert translator.translate([]) == []
+
+
+def test_nbest_scores_equal_a_fresh_scoring(translator):
+    (found,) = translator.nbest(SOURCES[:1], 4)
+    assert len({one.text for one in found}) == 4
+    assert found[0].text == translator.translate(SOURCES[:1])[0]
+    for one, fresh in zip(found, translator.score([(SOURCES[0], one.text) for one in found]), strict=True):
+        assert (one.log_probability, len(one.pieces)) == pytest.approx(fresh, abs=1e-4)
+        assert one.score == pytest.approx(fresh.log_probability / ((5 + fresh.tokens) / 6) ** 0.6, abs=1e-4)
+
+
+def test_a_forced_prefix(translator):
+    assert all(line.startswith("Vielleicht 中") for line in translator.translate(SOURCES, prefix="Vielleicht 中"))
+
+
+def test_a_line_break_in_the_output_becomes_a_space(translator):
+    assert translator.translate(SOURCES[:1], prefix="a\nb\u2028c\r\nd")[0].startswith("a b c d")
+
+
+def test_a_long_line_is_cut_with_a_warning_that_names_it(translator, capsys):
+    scores = translator.evaluate([*PAIRS[:15], ("the dog " * 500, "der Hund " * 500)])
+    assert (scores["sentences"], math.isfinite(scores["perplexity"])) == (16, True)
+    assert "line 16: the source has 1,002 pieces, and is cut to data.max_length=32" in capsys.readouterr().err
+
+
+def test_perplexity_is_unsmoothed_and_of_each_piece(translator):
+    ensemble, eos = translator.ensemble, translator.vocabulary.eos
+    sides = ([[*ids, eos] for ids in translator.vocabulary.encode(side)] for side in zip(*PAIRS, strict=True))
+    batch = one_a_row(TokenPairs.of(*sides, eos), 32)
+    log_p = np.asarray(log_probabilities(ensemble.blueprints[0], ensemble.parameters[0], batch))
+    mean = np.take_along_axis(log_p, batch.labels[..., None], -1)[batch.target.segments > 0].mean()
+    assert translator.evaluate(PAIRS)["perplexity"] == pytest.approx(math.exp(-mean), rel=1e-5)
+
+
+def test_a_sample_depends_on_the_seed_and_the_line_and_not_on_the_batch(translator):
+    options, lines = {"strategy": "sample", "temperature": 1.5}, SOURCES[:1] * 16
+    samples = translator.translate(lines, **options)
+    assert len(set(samples)) > 8
+    assert translator.translate(["", *lines[5:]], line_numbers=range(5, 17), **options)[1:] == samples[5:]
+    assert translator.translate(lines, seed=1, **options) != samples
+
+
+def test_mbr_picks_the_sample_with_the_best_mean_chrf(translator):
+    texts = [one.text for one in translator.nbest(SOURCES[:1], 16, strategy="mbr", temperature=1.5)[0]]
+    means = [np.mean([sacrebleu.sentence_chrf(text, [other]).score for other in texts]) for text in texts]
+    assert len(set(texts)) > 8
+    assert translator.translate(SOURCES[:1], strategy="mbr", temperature=1.5) == [texts[np.argmax(means)]]
+
+
+@pytest.mark.parametrize(("positions", "lengths"), [("learned", [32, 32]), ("sinusoidal", [42, 44])])
+def test_each_sentence_has_its_own_limit_and_a_learned_table_ends(translator, positions, lengths):
+    blueprint, weights = random_model(translator.vocabulary.size, positions=positions)
+    weights["embedding.table"][translator.vocabulary.eos] = 0  # Never the likeliest.
+    untrained = dataclasses.replace(translator, ensemble=Ensemble((weights,), (blueprint,), local_mesh()))
+    found = untrained.nbest(["the", "the the the"], 1, beam_size=1, max_extra_length=40)
+    assert [len(best.pieces) for [best] in found] == lengths
+
+
+def test_an_ensemble_needs_one_vocabulary(trained, language_model):
+    assert len(transformer.load([trained, trained]).ensemble.parameters) == 2
+    with pytest.raises(transformer.UserError, match="different vocabularies"):
+        transformer.load([trained, language_model])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"beam_size": 0}, "from 1 to 256"),
+        ({"alpha": -1}, "from 0 to 10"),
+        ({"beam": 2}, "Unknown decoding option"),
+        ({"temperature": 0.5}, "beam ignores --temperature"),
+        ({"strategy": "sample", "beam_size": 2}, "sample ignores --beam_size"),
+        ({"strategy": "sample", "top_p": 1.5}, "at most 1"),
+        ({"checkpoint": "last"}, "transformer.load"),
+        ({"prefix": "x " * 40}, "--prefix has"),
+    ],
+)
+def test_bad_options_are_refused(translator, options, message):
+    with pytest.raises(transformer.UserError, match=message):
+        translator.translate(SOURCES, **options)
+
+
+def test_a_language_model_continues_a_prompt_and_each_kind_refuses_the_others_job(language_model, translator):
+    model = transformer.load(language_model)
+    first, second = model.generate(["The small", "The small"], max_tokens=9)
+    assert first != second
+    assert first.startswith("The small")
+    assert model.evaluate([("", source) for source in SOURCES])["perplexity"] < 40
+    with pytest.raises(transformer.UserError, match="generate"):
+        model.translate(SOURCES)
+    with pytest.raises(transformer.UserError, match="translate"):
+        translator.generate(["The"])
+    with pytest.raises(transformer.UserError, match="list of sentences"):
+        translator.translate("One string.")

@@ -1,0 +1,130 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import transformer
+from tests.support.configs import tiny
+from tests.support.models import VARIANTS, log_probabilities, one_a_row, random_model, random_pairs
+from transformer.config.resolving import resolve
+from transformer.model.attention import AdditiveAttention, DotProductAttention
+from transformer.model.blueprint import Blueprint
+from transformer.model.incremental import IncrementalDecoder
+from transformer.model.positions import rotate, sinusoids
+
+LENGTHS = [(3, 5), (6, 2), (2, 4)]
+OWN_LAYERS = {
+    "encoder_layer": "tests.support.own_modules:GatedEncoderLayer",
+    "decoder_layer": "tests.support.own_modules:ParallelDecoderLayer",
+}
+
+
+@pytest.fixture(scope="module", params=[*VARIANTS.values(), OWN_LAYERS], ids=[*VARIANTS, "own-layers"])
+def case(request):
+    blueprint, parameters = random_model(num_decoder_layers=2, **request.param)
+    pairs = random_pairs(blueprint, LENGTHS)
+    return blueprint, parameters, pairs, np.asarray(log_probabilities(blueprint, parameters, one_a_row(pairs, 12)))
+
+
+@pytest.mark.parametrize(("name", "count"), [("base", 63_045_632), ("big", 214_171_648)])
+def test_parameter_counts(name, count):
+    shapes = jax.eval_shape(Blueprint.of(resolve(transformer.load_config(name)), 37_000).initial_parameters)
+    assert sum(array.size for array in shapes.values()) == count
+
+
+def test_packed_rows_equal_the_sentences_alone(case):
+    blueprint, parameters, pairs, alone = case
+    packed = pairs.batch(np.arange(3), np.zeros(3, int), (3, 12))
+    expected = np.concatenate([alone[row, :length] for row, (_, length) in enumerate(LENGTHS)])
+    np.testing.assert_allclose(log_probabilities(blueprint, parameters, packed)[0, :11], expected, atol=2e-5)
+
+
+def test_no_output_depends_on_padding_or_on_a_later_token(case):
+    blueprint, parameters, pairs, alone = case
+    batch = one_a_row(pairs, 12)
+    is_untouched = (batch.target.segments > 0) & (batch.target.positions < 3)
+    target = batch.target._replace(tokens=np.where(is_untouched, batch.target.tokens, (batch.target.tokens + 1) % 11))
+    source = batch.source and batch.source._replace(tokens=np.where(batch.source.segments, batch.source.tokens, 7))
+    changed = np.asarray(log_probabilities(blueprint, parameters, batch._replace(source=source, target=target)))
+    np.testing.assert_array_equal(changed[is_untouched], alone[is_untouched])
+    assert not np.allclose(changed[0, 3], alone[0, 3])
+
+
+def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
+    blueprint, parameters, pairs, alone = case
+    batch = one_a_row(pairs, 12)
+
+    @jax.jit
+    def cached(parameters, batch):
+        decoder = IncrementalDecoder(blueprint.bind(parameters), batch.source, 3, 2, 5)
+
+        def advance(state, position):
+            # The true sentence hops between the two beams, and a wrong token takes the other.
+            is_true = jnp.arange(2) == position % 2
+            tokens = jnp.where(is_true, batch.target.tokens[:, position, None], 4)
+            output, state = decoder.step(state, tokens, jnp.broadcast_to(jnp.array([1, 0]), (3, 2)))
+            return state, output[:, position % 2]
+
+        return jax.lax.scan(advance, decoder.initial_state, jnp.arange(5))[1].swapaxes(0, 1)
+
+    is_real = batch.target.segments[:, :5] > 0
+    np.testing.assert_allclose(cached(parameters, batch)[is_real], alone[:, :5][is_real], atol=2e-5)
+
+
+@pytest.mark.parametrize("depth", [8, 7, 1])
+def test_sinusoids_are_the_papers(depth):
+    expected = [
+        [(math.sin, math.cos)[d % 2](p / 10000 ** (d // 2 * 2 / depth)) for d in range(depth)] for p in range(50)
+    ]
+    np.testing.assert_allclose(sinusoids(jnp.arange(50), depth), expected, atol=1e-5)
+
+
+def test_rotary_scores_depend_only_on_distance():
+    q, k = jax.random.normal(jax.random.key(0), (2, 1, 1, 1, 8))
+
+    def score(query_position, key_position):
+        return (rotate(q, jnp.array([[query_position]])) * rotate(k, jnp.array([[key_position]]))).sum()
+
+    assert score(5, 2) == pytest.approx(score(40, 37), abs=1e-4)
+    assert score(3, 3) == pytest.approx((q * k).sum(), abs=1e-5)
+    assert score(5, 2) != pytest.approx(score(2, 5), abs=1e-2)
+
+
+@pytest.mark.parametrize("kind", ["dot", "additive"])
+def test_other_scores_follow_their_equations(kind):
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 2, 4, 8))
+    ones, positions = jnp.ones((1, 4), int), jnp.arange(4)[None]
+    module = DotProductAttention if kind == "dot" else AdditiveAttention
+    attention = module(tiny(model__attention=kind).model, "encoder", rngs=nnx.Rngs(0))
+    output, _ = attention(q, k, v, transformer.Mask(ones, ones, positions, positions), positions, positions)
+    for head, query in [(0, 1), (1, 3)]:
+        one, keys = q[0, head, query], k[0, head]
+        scores = keys @ one if kind == "dot" else np.tanh(keys + one) @ attention.w[head]
+        np.testing.assert_allclose(output[0, head, query], jax.nn.softmax(scores) @ v[0, head], atol=1e-5)
+
+
+@pytest.mark.parametrize("rates", [{"dropout": 0.3}, {"dropout": 0, "attention_dropout": 0.3}])
+def test_dropout_follows_the_key(rates):
+    blueprint, parameters = random_model(**rates)
+    batch = one_a_row(random_pairs(blueprint, LENGTHS), 12)
+    forward = jax.jit(lambda key, batch: blueprint.bind(parameters, key)(batch.source, batch.target))
+    first, again, second = (forward(jax.random.key(seed), batch) for seed in (0, 0, 1))
+    np.testing.assert_array_equal(first, again)
+    assert not np.allclose(first, second, atol=1e-2)
+
+
+def test_bfloat16_computes_in_bfloat16_and_stays_close():
+    blueprint, parameters = random_model()
+    batch, low = one_a_row(random_pairs(blueprint, LENGTHS), 12), blueprint.in_dtype("bfloat16")
+    assert jax.eval_shape(lambda b: low.bind(parameters)(b.source, b.target), batch).dtype == jnp.bfloat16
+    assert {array.dtype for array in jax.eval_shape(low.initial_parameters).values()} == {np.dtype("float32")}
+    np.testing.assert_allclose(*(log_probabilities(one, parameters, batch) for one in (low, blueprint)), atol=0.15)
+
+
+@pytest.mark.parametrize(("name", "message"), [("nowhere:Thing", "PYTHONPATH"), ("math:pi", "flax.nnx.Module")])
+def test_own_code_that_is_missing_is_named(name, message):
+    with pytest.raises(transformer.UserError, match=message):
+        random_model(attention=name)

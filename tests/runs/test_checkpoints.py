@@ -1,0 +1,152 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.commands import PROGRAM, call, losses, refusal
+from tests.support.configs import tiny_config, tiny_flags
+from transformer.runs.workdir import FORMAT_VERSION
+
+
+def weights(workdir, checkpoint, **options):
+    return jax.device_get(transformer.load(workdir, checkpoint=checkpoint, **options).ensemble.parameters[0])
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("whole")
+    transformer.train(tiny_config(), workdir)
+    return workdir
+
+
+def test_the_average_is_of_the_last_scheduled_saves(trained, capsys):
+    expected = jax.tree.map(
+        lambda *arrays: np.mean(arrays, axis=0), *(weights(trained, step) for step in (120, 180, 240))
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), weights(trained, "average"), expected)
+    assert not capsys.readouterr().err
+    jax.tree.map(
+        np.testing.assert_array_equal, weights(trained, "average", average_last=9), weights(trained, "average")
+    )
+    assert "average_last is 9, but the number of checkpoints to average is 3" in capsys.readouterr().err
+
+
+def test_the_moving_average_is_that_of_every_step(tmp_path):
+    transformer.train(tiny_config(optimizer__ema_decay=0.5, train__steps=3, train__checkpoint_every=1), tmp_path)
+    steps = [weights(tmp_path, step) for step in (1, 2, 3)]
+    expected = jax.tree.map(lambda *arrays: np.average(arrays, axis=0, weights=[1, 2, 4]), *steps)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), weights(tmp_path, "ema"), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("5", "It has: 2, 4, 6"), ("ema", "ema_decay"), ("newest", "best, last")]
+)
+def test_a_checkpoint_that_is_not_there(whole, name, message):
+    assert message in refusal("score", f"--workdir={whole}", "--data=toy:test", f"--checkpoint={name}")
+
+
+def test_a_moved_workdir_translates_without_its_optimizer_and_is_not_changed(trained, translator, tmp_path):
+    moved = shutil.copytree(trained, tmp_path / "moved", ignore=shutil.ignore_patterns("optimizer"))
+    before = {file: file.stat().st_mtime_ns for file in moved.rglob("*")}
+    assert transformer.load(moved).translate(["A cat hears a fox."]) == translator.translate(["A cat hears a fox."])
+    assert {file: file.stat().st_mtime_ns for file in moved.rglob("*")} == before
+
+
+def largest_file(checkpoint):
+    return max((checkpoint / "parameters").glob("**/d/*"), key=lambda file: file.stat().st_size)
+
+
+def flip_a_bit(checkpoint):
+    for file in (checkpoint / "parameters").glob("**/d/*"):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+
+
+DAMAGE = {
+    "half-written": lambda checkpoint: checkpoint.rename(f"{checkpoint}.orbax-checkpoint-tmp"),
+    "cut short": lambda checkpoint: os.truncate(largest_file(checkpoint), 100),
+    "flipped bit": flip_a_bit,
+    "no record": lambda checkpoint: shutil.rmtree(checkpoint / "record"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_newest_checkpoint_is_set_aside_and_the_one_before_is_used(whole, tmp_path, damage):
+    workdir = shutil.copytree(whole, tmp_path / "run")
+    DAMAGE[damage](workdir / "checkpoints/6")
+    jax.tree.map(np.testing.assert_array_equal, weights(workdir, "last"), weights(whole, 4))
+    result = call("train", *tiny_flags(), f"--workdir={workdir}")
+    assert f"{workdir}/checkpoints/6" in result.err
+    assert "Resuming after step 4" in result.err
+    assert len(list(workdir.glob("checkpoints/set-aside-6-*/parameters"))) == 1
+    assert losses(workdir) == losses(whole)
+
+
+def test_a_run_with_no_checkpoint_that_opens_is_not_restarted(whole, tmp_path):
+    workdir = shutil.copytree(whole, tmp_path / "run")
+    for checkpoint in (workdir / "checkpoints").iterdir():
+        DAMAGE["cut short"](checkpoint)
+    assert "No checkpoint" in refusal("train", *tiny_flags(), f"--workdir={workdir}")
+    assert sorted(os.listdir(workdir / "checkpoints")) == ["2", "4", "6"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"d_ff": 32', '"d_ff": 48', "model.d_ff is 32 there and 48 here"),
+        ('"format_version": 1', '"format_version": 99', "Upgrade"),
+        ('"seed": 0,', '"seed": 0', "not valid JSON"),
+    ],
+)
+def test_a_config_that_does_not_belong_is_refused(whole, tmp_path, old, new, message):
+    workdir = shutil.copytree(whole, tmp_path / "run")
+    (workdir / "config.json").write_text((whole / "config.json").read_text().replace(old, new))
+    with pytest.raises(transformer.UserError, match=message):
+        transformer.load(workdir)
+
+
+def test_another_vocabulary_is_refused(whole, language_model, tmp_path):
+    workdir = shutil.copytree(whole, tmp_path / "run")
+    shutil.copy(language_model / "vocabulary.model", workdir)
+    with pytest.raises(transformer.UserError, match="the vocabulary's SHA-256"):
+        transformer.load(workdir)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_workdir_of_every_format_opens_translates_and_resumes(tmp_path, version):
+    saved = Path(__file__).parent / f"format-{version}"
+    workdir, expected = (
+        shutil.copytree(saved / "workdir", tmp_path / "run"),
+        json.loads((saved / "expected.json").read_text()),
+    )
+    for checkpoint, log_probability in expected["log_probabilities"].items():
+        (scored,) = transformer.load(workdir, checkpoint=checkpoint).score([expected["pair"]])
+        assert scored.log_probability == pytest.approx(log_probability, abs=1e-3)
+    assert transformer.load(workdir).translate(expected["pair"][:1]) == [expected["translation"]]
+    assert call("train", "--config=base", *expected["flags"], f"--workdir={workdir}").status == 0
+    assert list(losses(workdir).values())[-2:] == pytest.approx(expected["next_losses"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kilobytes", [700, 900])
+def test_a_full_disk_stops_the_run_and_earlier_checkpoints_open(tmp_path, kilobytes):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs a mount namespace, for a small disk of its own")
+    (tmp_path / "disk").mkdir()
+    script = f'mount -t tmpfs -o size={kilobytes}k none disk && "$@"; status=$?; cp -r disk/run copy; exit $status'
+    train = [*PROGRAM, "train", *tiny_flags(train__steps=99, decode__average_last=99), "--workdir=disk/run"]
+    result = subprocess.run(
+        [*unshare, "sh", "-c", script, "sh", *train], cwd=tmp_path, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 1
+    assert "is full. Earlier checkpoints are intact" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert "Resuming after step" in call("train", *tiny_flags(train__steps=30), f"--workdir={tmp_path}/copy").err

@@ -1,0 +1,132 @@
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import transformer
+from tests.support.commands import ended, job, losses, metrics, spawn
+from tests.support.configs import tiny, tiny_config, tiny_flags
+from transformer.sharding.devices import compute_dtype
+from transformer.sharding.mesh import make_mesh, mesh_shape
+
+# Seven rows and five validation sentences, so that nothing divides evenly.
+RUN = {"train__steps": 12, "train__checkpoint_every": 6, "model__attention_dropout": 0.1, "data__valid": "holdout:5"}
+
+
+def command(workdir, **overrides):
+    return ["train", *tiny_flags(**RUN | overrides), f"--workdir={workdir}"]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone")
+    transformer.train(tiny_config(**RUN), workdir)
+    return workdir
+
+
+def assert_same_run(workdir, alone):
+    assert len(metrics(workdir)) == 12
+    assert losses(workdir) == pytest.approx(losses(alone), abs=1e-4)
+    ours, theirs = (json.loads((folder / "results.json").read_text())["valid"] for folder in (workdir, alone))
+    assert (ours["sentences"], ours["loss"]) == (5, pytest.approx(theirs["loss"], abs=1e-4))
+    assert (workdir / "translations/valid.txt").read_text() == (alone / "translations/valid.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("devices", "overrides"),
+    [
+        pytest.param(3, {}, marks=pytest.mark.slow),
+        (8, {"mesh__fsdp": 2, "mesh__tensor": 2}),
+        pytest.param(4, {"mesh__fsdp": 4, "train__microbatches": 2, "train__remat": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_mesh_does_not_change_the_run_and_one_device_opens_it(alone, tmp_path, devices, overrides):
+    assert "empty rows" in spawn(*command(tmp_path, **overrides), devices=devices).err
+    assert_same_run(tmp_path, alone)
+    pair = [("The dog.", "Der Hund.")]
+    assert transformer.load(tmp_path).score(pair)[0] == pytest.approx(transformer.load(alone).score(pair)[0], abs=1e-3)
+
+
+def test_microbatches_and_rematerialisation_do_not_change_the_run(alone, tmp_path):
+    transformer.train(tiny_config(**RUN, train__microbatches=3, train__remat=True), tmp_path)
+    assert_same_run(tmp_path, alone)
+
+
+def test_two_processes_equal_one_and_one_resumes_their_run(alone, tmp_path):
+    both, cache = tmp_path / "both", tmp_path / "cache"
+    with job(*command(both, mesh__fsdp=2, data__cache=cache)) as processes:
+        first, second = map(ended, processes)
+    assert (first.err.count("Learning"), "Learning" in second.err, "BLEU" in second.out) == (1, False, False)
+    assert_same_run(both, alone)
+    shutil.rmtree(both / "checkpoints/12")
+    transformer.train(tiny_config(**RUN), both)
+    assert_same_run(both, alone)
+
+
+@pytest.mark.slow
+def test_two_processes_with_no_shared_cache_resume_the_run_of_one(alone, tmp_path):
+    workdir = shutil.copytree(alone, tmp_path / "run")
+    for file in (workdir / "checkpoints/12/optimizer").glob("**/d/*"):
+        file.write_bytes(b"")
+    settings = command(workdir, mesh__fsdp=2, mesh__tensor=2, data__cache="cache")
+    for name in "01":
+        (tmp_path / name).mkdir()
+    with job(*settings, devices=2, folders=(tmp_path / "0", tmp_path / "1")) as processes:
+        first, _ = map(ended, processes)
+    assert "Resuming after step 6" in first.err
+    assert_same_run(workdir, alone)
+
+
+def test_fsdp_divides_the_bytes_on_each_device():
+    program = """
+import jax
+jax.config.update("jax_num_cpu_devices", 4)
+from tests.support.configs import tiny
+from transformer.sharding.mesh import make_mesh
+from transformer.training.step import TrainStep
+config = tiny(mesh__fsdp=4, optimizer__ema_decay=0.9, model__d_model=64)
+arrays = jax.tree.leaves(TrainStep(config, 600, make_mesh(config.mesh, config.model)).initial_state())
+print(*(sum(a.addressable_shards[d].data.nbytes for a in arrays) / sum(a.nbytes for a in arrays) for d in range(4)))
+"""
+    shares = list(map(float, subprocess.check_output([sys.executable, "-c", program]).split()))
+    assert shares == pytest.approx([0.25] * 4, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "devices", "message"),
+    [
+        ({"data": 4}, 8, "has 4 places, and the number of devices is 8.*8×1×1, 4×2×1"),
+        ({"tensor": 4}, 4, "mesh.tensor=4 does not divide model.num_heads=2.*2×1×2, 1×2×2\\."),
+        ({"fsdp": 3}, 3, "mesh.fsdp=3 does not divide model.d_model=16.*would work: 3×1×1\\."),
+    ],
+)
+def test_a_mesh_that_cannot_work_is_refused_with_those_that_can(mesh, devices, message):
+    config = tiny(**{f"mesh__{axis}": size for axis, size in mesh.items()})
+    with pytest.raises(transformer.UserError, match=message):
+        mesh_shape(config.mesh, config.model, devices)
+
+
+class Chip:
+    platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5 lite", 0, 0
+
+    def __init__(self, number):
+        self.id, self.slice_index, self.coords = number, number % 2, (number // 2 % 2, number // 4, 0)
+
+
+def test_only_the_data_axis_crosses_slices():
+    chips, config = [Chip(number) for number in range(8)], tiny(mesh__fsdp=2, mesh__tensor=2)
+    grid = make_mesh(config.mesh, config.model, chips).devices
+    assert [{chip.slice_index for chip in replica.flat} for replica in grid] == [{0}, {1}]
+    with pytest.raises(transformer.UserError, match=r"only mesh\.data may cross"):
+        make_mesh(tiny(mesh__fsdp=8).mesh, config.model, chips)
+
+
+def test_auto_is_bfloat16_only_where_it_is_native():
+    devices = [("cpu", None), ("tpu", None), ("gpu", "7.5"), ("gpu", "8.0"), ("gpu", "10.0")]
+    chosen = [
+        compute_dtype("auto", SimpleNamespace(platform=name, compute_capability=level)) for name, level in devices
+    ]
+    assert chosen == ["float32", "bfloat16", "float32", "bfloat16", "bfloat16"]

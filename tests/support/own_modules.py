@@ -1,0 +1,49 @@
+"""A researcher's code, which uses only the public interface."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import transformer
+
+
+class RelativeAttention(nnx.Module):
+    """Shaw et al. 2018: a learned key for each clipped distance."""
+
+    def __init__(self, config, role, *, rngs):
+        self.reach = config.options.get("reach", 3)
+        self.distance_keys = nnx.Param(rngs.params.normal((2 * self.reach + 1, config.d_k)) * 0.1)
+
+    def __call__(self, q, k, v, mask, query_positions, key_positions):
+        distances = key_positions[:, None, :] - query_positions[:, :, None]
+        distance_keys = self.distance_keys[...][jnp.clip(distances, -self.reach, self.reach) + self.reach]
+        scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) + jnp.einsum("bhqd,bqkd->bhqk", q, distance_keys)
+        weights = jax.nn.softmax(jnp.where(mask.dense(), scores / q.shape[-1] ** 0.5, -1e9))
+        return weights @ v, weights
+
+
+class GatedEncoderLayer(transformer.EncoderLayer):
+    """Holds a parameter, a constant and Flax's own dropout."""
+
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.gate = nnx.Param(jnp.zeros(config.d_model))
+        self.ramp = jnp.linspace(0.5, 1.5, config.d_model)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, x, mask):
+        return x + self.dropout(super().__call__(x, mask)) * jax.nn.sigmoid(self.gate[...]) * self.ramp
+
+
+class ParallelDecoderLayer(nnx.Module):
+    def __init__(self, config, *, rngs):
+        self.self_attention = transformer.MultiHeadAttention(config, "decoder", rngs=rngs)
+        self.cross_attention = transformer.MultiHeadAttention(config, "cross", rngs=rngs)
+        self.feed_forward = transformer.FeedForward(config, rngs=rngs)
+        self.residual = transformer.Residual(config, rngs=rngs)
+
+    def __call__(self, x, mask, memory, memory_mask):
+        def together(h):
+            return self.self_attention(h, h, mask) + self.cross_attention(h, memory, memory_mask) + self.feed_forward(h)
+
+        return self.residual(x, together)

@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.support.configs import tiny
+from tests.support.models import log_probabilities, one_a_row, random_model, random_pairs
+from transformer.sharding.mesh import make_mesh
+from transformer.training.step import TrainStep
+
+
+def step_of(**overrides):
+    config = tiny(**overrides)
+    return TrainStep(config, 11, make_mesh(config.mesh, config.model))
+
+
+def update(step, compiled, parameters, batch):
+    batch = jax.tree.map(lambda array: array.reshape(step.batch_shape), batch)
+    return jax.device_get(compiled(step.initial_state(parameters), batch, np.int32(1)))
+
+
+def test_the_loss_is_the_mean_over_real_tokens_however_they_are_packed():
+    blueprint, parameters = random_model(dropout=0)
+    pairs, step = random_pairs(blueprint, [(3, 5), (6, 2), (2, 9)]), step_of(model__dropout=0, train__batch_tokens=96)
+    alone, packed = one_a_row(pairs, 32), pairs.batch(np.arange(3), np.zeros(3, int), (3, 32))
+    log_p = np.asarray(log_probabilities(blueprint, parameters, alone))[alone.target.segments > 0]
+    expected = -(0.9 * log_p[np.arange(16), alone.labels[alone.target.segments > 0]] + 0.1 * log_p.mean(-1)).mean()
+    compiled = step.lower().compile()
+    for batch in (alone, packed):
+        _, metrics = update(step, compiled, parameters, batch)
+        assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(expected, abs=1e-5), 16)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_and_batches_of_padding_stay_finite(dtype):
+    blueprint, parameters = random_model()
+    pairs, step = random_pairs(blueprint, [(3, 5)]), step_of(model__dtype=dtype, model__norm="pre")
+    compiled = step.lower().compile()
+    for count in (1, 0):
+        state, metrics = update(step, compiled, parameters, pairs.batch(np.arange(count), np.arange(count), (7, 32)))
+        assert all(np.isfinite(array).all() for array in jax.tree.leaves((state, metrics)))
+        assert (metrics["gradient_norm"] > 0) == bool(count)
+
+
+def test_the_state_is_donated_and_the_step_lowers_for_accelerators():
+    step = step_of(model__dtype="bfloat16")
+    donated = jax.tree.leaves(step.lower().args_info[0][0], is_leaf=lambda leaf: hasattr(leaf, "donated"))
+    assert all(argument.donated for argument in donated)
+    for platform in ("cuda", "tpu"):
+        assert "bf16" in step.lower(platform).as_text()

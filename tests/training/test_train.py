@@ -1,0 +1,195 @@
+import json
+import logging
+import math
+import os
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.commands import call, losses, metrics, refusal
+from tests.support.configs import tiny, tiny_config, tiny_flags
+from transformer.data.languages import Languages
+from transformer.data.toy import read_toy
+from transformer.runs.resuming import require_same_run
+from transformer.training import memory, run
+from transformer.training.reporting import Reporter
+
+
+def weights(workdir, checkpoint="last"):
+    return jax.device_get(transformer.load(workdir, checkpoint=checkpoint).ensemble.parameters[0])
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("whole")
+    transformer.train(tiny_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "copy")
+
+
+def test_a_run_learns_and_records_what_it_did(trained):
+    records, results = metrics(trained), json.loads((trained / "results.json").read_text())
+    assert [record["step"] for record in records] == [1, *range(40, 241, 40)]
+    assert records[-1]["loss"] < records[0]["loss"] / 3
+    assert all(record["tokens_per_second"] > 0 for record in records)
+    assert [record["step"] for record in records if "valid_bleu" in record] == [120, 240]
+    assert records[-1]["valid_perplexity"] == pytest.approx(math.exp(records[-1]["valid_loss"]))
+    assert results["valid"]["bleu"] == pytest.approx(records[-1]["valid_bleu"])
+    files = [f"--hypothesis={trained}/translations/test.txt", f"--reference={trained}/translations/test.reference.txt"]
+    assert json.loads(call("bleu", *files, "--json").out)["bleu"] == results["test"]["bleu"] > 30
+    (start,) = json.loads((trained / "provenance.json").read_text())
+    assert (start["versions"]["jax"], set(start["data"])) == (jax.__version__, {"train", "valid", "test"})
+
+
+def test_tensorboard_reads_the_events(trained):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(trained / "tensorboard")).Reload().Scalars("loss")
+    assert {event.step: event.value for event in events} == losses(trained)
+
+
+def test_the_step_compiles_once(tmp_path, caplog):
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        transformer.train(tiny_config(), tmp_path)
+    assert sum(message.startswith("Compiling jit(update)") for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_raises_and_the_run_resumes_exactly(whole, tmp_path, monkeypatch, number):
+    log = Reporter.log
+
+    def log_and_signal(self, step, *rest):
+        log(self, step, *rest)
+        if step == 2:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Reporter, "log", log_and_signal)
+    handler = signal.getsignal(number)
+    with pytest.raises(transformer.Interrupted, match="Step 3 is saved"):
+        transformer.train(tiny_config(), tmp_path)
+    assert signal.getsignal(number) is handler
+    assert transformer.train(tiny_config(), tmp_path)["step"] == 6
+    assert [(r["step"], r["loss"]) for r in metrics(tmp_path)] == list(losses(whole).items())
+    jax.tree.map(np.testing.assert_array_equal, weights(tmp_path), weights(whole))
+
+
+def test_a_finished_run_does_no_more_until_its_steps_are_raised(copy, whole):
+    assert "already finished" in call("train", *tiny_flags(), f"--workdir={copy}").err
+    assert metrics(copy) == metrics(whole)
+    transformer.train(tiny_config(train__steps=8, train__log_every=4, decode__beam_size=2), copy)
+    assert list(losses(copy)) == [1, 2, 3, 4, 5, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model__d_ff": 64}, "--config.model.d_ff=32"),
+        ({"seed": 1}, "--config.seed=0"),
+        ({"optimizer__warmup_steps": 5}, "--config.optimizer.warmup_steps=10"),
+        ({"data__train": "toy:test"}, "The content of data.train"),
+        ({"data__valid": "toy:valid"}, "The content of data.valid"),
+    ],
+)
+def test_a_resume_that_would_change_the_run_is_refused(copy, whole, change, message):
+    assert message in refusal("train", *tiny_flags(**change), f"--workdir={copy}")
+    assert (copy / "config.json").read_text() == (whole / "config.json").read_text()
+
+
+def test_more_steps_would_change_a_linear_schedule(tmp_path):
+    with pytest.raises(transformer.UserError, match=r"--config.optimizer.decay_steps=6"):
+        require_same_run(
+            tiny(optimizer__schedule="linear"), tiny(optimizer__schedule="linear", train__steps=9), tmp_path
+        )
+
+
+def test_the_data_may_move_and_change_format(copy, tmp_path):
+    pairs = read_toy("train", Languages("en", "de"))
+    (tmp_path / "toy.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs))
+    assert transformer.train(tiny_config(data__root=tmp_path, data__train="toy.tsv", train__steps=7), copy)["step"] == 7
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    compile_step = memory.compile_if_it_fits
+
+    def poisoned(step):
+        compiled = compile_step(step)
+
+        def update(state, batch, number):
+            bad = jax.tree.map(lambda array: array * np.nan, state.parameters)
+            return compiled(state._replace(parameters=bad) if number == 4 else state, batch, number)
+
+        return update
+
+    monkeypatch.setattr(memory, "compile_if_it_fits", poisoned)
+    result = call("train", *tiny_flags(), f"--workdir={tmp_path}")
+    assert result.status == 1
+    assert "loss is not finite (nan) at step 4" in result.err
+    assert (list(losses(tmp_path)), os.listdir(tmp_path / "checkpoints")) == ([1, 2, 3], ["2"])
+    assert all(np.isfinite(array).all() for array in weights(tmp_path).values())
+
+
+def test_early_stopping_and_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
+    scripted = iter([5.0, 6.0, 3.0, 4.0, 4.0, 4.0, 4.0, 4.0, 4.0, 1.0])
+    monkeypatch.setattr(run, "validate", lambda *_: {"valid_loss": next(scripted), "valid_perplexity": 1.0})
+    monkeypatch.setattr(run, "score_finished_run", lambda workdir, data, step: step)
+    config = tiny_config(data__valid="toy:valid", train__steps=50, train__eval_every=1, train__patience=6)
+    config.decode.average_last = 3
+    assert transformer.train(config, tmp_path) == transformer.train(config, tmp_path) == 9
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["3", "6", "8", "9"]
+    jax.tree.map(np.testing.assert_array_equal, weights(tmp_path, "best"), weights(tmp_path, 3))
+
+
+def test_a_step_that_cannot_fit_is_refused_before_it_runs(tmp_path):
+    shape = {"data__max_length": 16384, "train__batch_tokens": 16384 * 512, "model__attention": "additive"}
+    message = refusal("train", *tiny_flags(**shape), f"--workdir={tmp_path}")
+    assert "train.microbatches" in message
+    assert "Additive attention" in message
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
+    for name, content in [("thesis.tex", "precious"), ("config.json", '{"theirs": 1}')]:
+        (tmp_path / name).write_text(content)
+        assert "not a workdir" in refusal("train", *tiny_flags(), f"--workdir={tmp_path}")
+        assert (tmp_path / name).read_text() == content
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "thesis.tex"]
+
+
+def test_a_researchers_attention_trains_reloads_and_decodes(tmp_path):
+    own = {"model__attention": "tests.support.own_modules:RelativeAttention", "model__options__reach": 2}
+    transformer.train(tiny_config(**own, train__checkpoint_every=3), tmp_path)
+    assert "--trust_code" in refusal("score", f"--workdir={tmp_path}", "--data=toy:test")
+    early, late = (transformer.load(tmp_path, checkpoint=step, trust_code=True) for step in (3, 6))
+    tables = [
+        run.ensemble.parameters[0]["decoder.layers.0.self_attention.attention.distance_keys"] for run in (early, late)
+    ]
+    assert tables[0].shape == (5, 8)
+    assert not np.allclose(*tables)
+    assert late.nbest(["The dog sees the cat."], 1)[0][0].log_probability < 0
+    child = ["train", "--config=finetune", f"--config.train.init_from={tmp_path}", "--config.data.train=toy:test"]
+    assert "--trust_code" in refusal(*child, f"--workdir={tmp_path}/child")
+
+
+def test_fine_tuning_takes_the_model_and_the_vocabulary_from_its_parent(trained, tmp_path):
+    parent = shutil.copytree(trained, tmp_path / "parent")
+    overrides = {"train.init_from": f"{parent}@120", "data.train": "toy:test", "data.valid": "", "train.patience": 0}
+    config = transformer.load_config("finetune", overrides | {"train.steps": 1, "train.batch_tokens": 128})
+    transformer.train(config, tmp_path / "child")
+    assert (tmp_path / "child/vocabulary.model").read_bytes() == (trained / "vocabulary.model").read_bytes()
+    moved = jax.tree.map(lambda a, b: abs(a - b).max(), weights(tmp_path / "child"), weights(trained, 120))
+    assert 0 < max(moved.values()) < 1.1 * metrics(tmp_path / "child")[0]["learning_rate"]  # Adam's first step.
+
+    config.model.norm = "post"
+    with pytest.raises(transformer.UserError, match=r"model\.norm is pre there and post here"):
+        transformer.train(config, tmp_path / "other")
+    config.model.norm = None
+    shutil.rmtree(parent)
+    assert transformer.train(config, tmp_path / "child")["step"] == 1
+    assert "--config.train.init_from=WORKDIR" in refusal("train", "--config=finetune", f"--workdir={tmp_path}/none")

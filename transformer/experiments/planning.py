@@ -1,0 +1,82 @@
+"""What a config costs, with no data and no hardware."""
+
+import collections
+import math
+import re
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType
+
+from transformer.config.schema import Config
+from transformer.data.prepare import named_vocabulary
+from transformer.experiments import estimates
+from transformer.experiments.topologies import tpu_devices
+from transformer.sharding.devices import loss_chunk, memory_bytes
+from transformer.sharding.mesh import AXES, make_mesh, mesh_shape
+from transformer.training import memory
+from transformer.training.step import TrainStep
+
+_COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+
+
+def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
+    """With a topology, or `local` for this machine, memory is the compiler's figure. Without one it is an estimate."""
+    vocabulary = named_vocabulary(config.data)
+    vocab_size = vocabulary.size if vocabulary else config.data.vocab_size
+    devices, available = tpu_devices(topology) if topology not in (None, "local") else (jax.devices(), None)
+    available = available or memory_bytes(devices[0])
+    mesh = make_mesh(config.mesh, config.model, devices) if topology else _imagined_mesh(config, len(devices))
+    step = TrainStep(config, vocab_size, mesh, devices[0])
+
+    needed, collectives = estimates.state_bytes(step) + estimates.scratch_bytes(step, loss_chunk(devices[0])), None
+    is_refused = False
+    if topology:
+        try:
+            compiled = step.lower().compile()
+            needed = memory.bytes_needed(compiled)
+            collectives = dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or "")))
+        except jax.errors.JaxRuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            needed, is_refused = _bytes_refused(str(error)) or needed, True
+    fits = needed <= available and not is_refused
+    return {
+        "parameters": sum(array.size for array in step.abstract_state.parameters.values()),
+        "flops_per_step": estimates.flops_per_step(config, vocab_size),
+        "bytes_per_device": needed,
+        "state_bytes_per_device": estimates.state_bytes(step),
+        "memory_per_device": available,
+        "fits": fits,
+        "compiled": bool(topology),
+        "device": devices[0].device_kind,
+        "mesh": dict(mesh.shape),
+        "rows": config.rows,
+        "empty_rows": step.empty_rows,
+        "collectives": collectives,
+        "advice": _advice(config, step, fits),
+    }
+
+
+def _imagined_mesh(config: Config, local_devices: int) -> Any:
+    """This machine's devices if the config's mesh goes into them, and otherwise as many as that mesh asks for."""
+    asked = abs(math.prod((config.mesh.data, config.mesh.fsdp, config.mesh.tensor)))
+    takes_the_rest = -1 in (config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+    devices = local_devices if takes_the_rest and local_devices % asked == 0 else asked
+    return AbstractMesh(mesh_shape(config.mesh, config.model, devices), AXES, (AxisType.Auto,) * len(AXES))
+
+
+def _bytes_refused(message: str) -> int | None:
+    used = re.search(r"(?:Used |temporaries \()([\d.]+)([MGT])", message)
+    return used and int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
+
+
+def _advice(config: Config, step: TrainStep, fits: bool) -> list[str]:
+    advice = [] if fits else [memory.advice(config)]
+    rows = config.rows + step.empty_rows
+    if step.empty_rows > rows / 10:
+        advice.append(
+            f"{step.empty_rows / rows:.0%} of the rows are empty. train.batch_tokens={rows * config.data.row_length} "
+            "would fill them in the same time; a shorter data.row_length and data.max_length keep the batch's size."
+        )
+    return advice
