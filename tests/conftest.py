@@ -26,9 +26,9 @@ def pytest_configure(config):
         "HOME": home,
         "TFDS_DATA_DIR": f"{home}/tfds",
         "PYTHONPATH": str(config.rootpath),
-        "JAX_COMPILATION_CACHE_DIR": f"{home}/compiled",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
     }
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{home}/compiled")
 
 
 @pytest.fixture(scope="session")

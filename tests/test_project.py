@@ -18,14 +18,14 @@ from transformer.config.loading import shipped_configs
 from transformer.inference.translator import Translator
 
 ROOT = Path(__file__).parents[1]
-ORDER = (
-    "errors console storage config evaluation data decoding sharding kernels model runs inference training experiments cli"
-).split()
+ORDER = ["errors", "console", "storage", "config", "evaluation", "data", "decoding", "sharding", "kernels", "model", "runs", "inference", "training", "experiments", "cli"]
 
 
 def rows(page):
     lines = (ROOT / "docs" / page).read_text().splitlines()
-    return {cells[0]: cells[1] for cells in ([c.strip() for c in line.split("|")[1:]] for line in lines if line[:1] == "|")}
+    return {
+        cells[0]: cells[1] for cells in ([c.strip() for c in line.split("|")[1:]] for line in lines if line[:1] == "|")
+    }
 
 
 def test_a_package_imports_only_from_those_before_it():
@@ -46,7 +46,9 @@ def test_every_package_is_installed():
 def test_every_config_and_key_is_documented_with_bases_value():
     base = transformer.load_config("base").to_dict()
     values = {"seed": base.pop("seed")} | {f"{g}.{key}": value for g in base for key, value in base[g].items()}
-    documented = {name.strip("`"): value for name, value in rows("config.md").items() if re.fullmatch(r"`(seed|\w+\.\w+)`", name)}
+    documented = {
+        name.strip("`"): value for name, value in rows("config.md").items() if re.fullmatch(r"`(seed|\w+\.\w+)`", name)
+    }
     assert documented == {key: str(value) for key, value in values.items()}
     assert all(f"`{name}`" in "".join(rows("config.md")) for name in shipped_configs())
 
@@ -84,6 +86,9 @@ def test_the_docs_own_attention_equals_the_papers_until_it_learns_a_bias(tmp_pat
     monkeypatch.chdir(tmp_path)
     (paper, weights), (own, own_weights) = random_model(), random_model(attention="relative:RelativeBias")
     batch = one_a_row(random_pairs(paper, [(6, 6)]), 6)
-    expected, unbiased = log_probabilities(paper, weights, batch), {name: 0 * array for name, array in own_weights.items()}
+    expected, unbiased = (
+        log_probabilities(paper, weights, batch),
+        {name: 0 * array for name, array in own_weights.items()},
+    )
     np.testing.assert_allclose(log_probabilities(own, unbiased | weights, batch), expected, atol=1e-5)
     assert not np.allclose(log_probabilities(own, own_weights | weights, batch), expected, atol=1e-3)

@@ -10,11 +10,10 @@ from jax.sharding import AbstractMesh, AxisType
 
 from transformer.config.schema import Config
 from transformer.data.prepare import named_vocabulary
-from transformer.experiments import estimates
 from transformer.experiments.topologies import tpu_devices
-from transformer.sharding.devices import loss_chunk, memory_bytes
+from transformer.sharding.devices import memory_bytes
 from transformer.sharding.mesh import AXES, make_mesh, mesh_shape
-from transformer.training import memory
+from transformer.training import estimates, memory
 from transformer.training.step import TrainStep
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -29,18 +28,8 @@ def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
     mesh = make_mesh(config.mesh, config.model, devices) if topology else _imagined_mesh(config, len(devices))
     step = TrainStep(config, vocab_size, mesh, devices[0])
 
-    needed, collectives = estimates.state_bytes(step) + estimates.scratch_bytes(step, loss_chunk(devices[0])), None
-    is_refused = False
-    if topology:
-        try:
-            compiled = step.lower().compile()
-            needed = memory.bytes_needed(compiled)
-            collectives = dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or "")))
-        except jax.errors.JaxRuntimeError as error:
-            if not memory.is_out_of_memory(error):
-                raise
-            needed, is_refused = _bytes_refused(str(error)) or needed, True
-    fits = needed <= available and not is_refused
+    estimate = estimates.step_bytes(step)
+    compiled, needed, fits = memory.try_to_fit(step, available) if topology else (None, estimate, estimate <= available)
     return {
         "parameters": sum(array.size for array in step.abstract_state.parameters.values()),
         "flops_per_step": estimates.flops_per_step(config, vocab_size),
@@ -48,12 +37,12 @@ def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
         "state_bytes_per_device": estimates.state_bytes(step),
         "memory_per_device": available,
         "fits": fits,
-        "compiled": bool(topology),
+        "compiled": compiled is not None,
         "device": devices[0].device_kind,
         "mesh": dict(mesh.shape),
         "rows": config.rows,
         "empty_rows": step.empty_rows,
-        "collectives": collectives,
+        "collectives": compiled and dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or ""))),
         "advice": _advice(config, step, fits),
     }
 
@@ -64,11 +53,6 @@ def _imagined_mesh(config: Config, local_devices: int) -> Any:
     takes_the_rest = -1 in (config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
     devices = local_devices if takes_the_rest and local_devices % asked == 0 else asked
     return AbstractMesh(mesh_shape(config.mesh, config.model, devices), AXES, (AxisType.Auto,) * len(AXES))
-
-
-def _bytes_refused(message: str) -> int | None:
-    used = re.search(r"(?:Used |temporaries \()([\d.]+)([MGT])", message)
-    return used and int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
 
 
 def _advice(config: Config, step: TrainStep, fits: bool) -> list[str]:

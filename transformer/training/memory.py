@@ -1,22 +1,48 @@
 """Refuses a step that cannot fit, before the system kills the process for trying."""
 
+import re
+from typing import NamedTuple
+
 import jax
 
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.sharding.devices import memory_bytes
+from transformer.training import estimates
 from transformer.training.step import TrainStep
 
+# Past this many times the memory, the estimate is answer enough, and XLA may abort on arrays so large.
+_HOPELESS = 4
 
-def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:
+
+class Fit(NamedTuple):
+    """`compiled` is None if the step is too large even to compile."""
+
+    compiled: jax.stages.Compiled | None
+    needed_bytes: int
+    fits: bool
+
+
+def try_to_fit(step: TrainStep, available: int) -> Fit:
+    estimate = estimates.step_bytes(step)
+    if estimate > _HOPELESS * available:
+        return Fit(None, estimate, False)
     try:
         compiled = step.lower().compile()
     except jax.errors.JaxRuntimeError as error:
-        raise (out_of_memory(step.config) if is_out_of_memory(error) else error) from None
-    needed, available = bytes_needed(compiled), memory_bytes(jax.local_devices()[0])
-    if needed > available:
+        if not is_out_of_memory(error):
+            raise
+        stated = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
+        return Fit(None, int(float(stated[1]) * 2**30) if stated else estimate, False)
+    return Fit(compiled, bytes_needed(compiled), bytes_needed(compiled) <= available)
+
+
+def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:
+    available = memory_bytes(jax.local_devices()[0])
+    compiled, needed, fits = try_to_fit(step, available)
+    if compiled is None or not fits:
         raise UserError(
-            f"A training step needs {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
+            f"A training step needs about {needed / 1e9:,.1f} GB on each device, which has {available / 1e9:.1f} GB. "
             + advice(step.config)
         )
     return compiled

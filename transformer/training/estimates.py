@@ -5,6 +5,7 @@ import math
 import jax
 
 from transformer.config.schema import Config
+from transformer.sharding.devices import loss_chunk
 from transformer.training.step import TrainStep
 
 
@@ -22,8 +23,8 @@ def state_bytes(step: TrainStep) -> int:
     return _bytes_on_a_device(step.abstract_state)
 
 
-def scratch_bytes(step: TrainStep, loss_chunk: int) -> int:
-    """Gradients, stored activations and logits on one device. The compiler's own figure may differ by a third."""
+def step_bytes(step: TrainStep) -> int:
+    """The state, gradients, activations and logits on one device. The compiler's own figure may differ by a third."""
     config, mesh, vocab_size = step.config, step.mesh.shape, step.blueprint.vocab_size
     model, (microbatches, rows, length) = config.model, step.batch_shape
     tokens, heads = rows // (mesh["data"] * mesh["fsdp"]) * length, model.num_heads // mesh["tensor"]
@@ -34,9 +35,9 @@ def scratch_bytes(step: TrainStep, loss_chunk: int) -> int:
     activations = _attentions(config) * attention + _layers(config) * feed_forward
     if config.train.remat:
         activations = _layers(config) * size * model.d_model + 2 * (2 * attention + feed_forward)
-    loss = 4 * vocab_size * (2 * min(loss_chunk, tokens) + 2 * model.d_model)
+    loss = 4 * vocab_size * (2 * min(loss_chunk(step.device), tokens) + 2 * model.d_model)
     gradients = _bytes_on_a_device(step.abstract_state.parameters) * min(microbatches, 2)
-    return tokens * activations + loss + gradients
+    return state_bytes(step) + tokens * activations + loss + gradients
 
 
 def _layers(config: Config) -> int:
