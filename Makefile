@@ -14,8 +14,9 @@ install: $(VENV)/.base
 quickstart: $(VENV)/.base
 	$(BIN)/transformer train --config=quickstart --workdir=workdirs/quickstart
 
+# The models here are tiny and compiling is most of the time, so it is done without LLVM's optimiser.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-all: $(VENV)/.all
 	$(BIN)/pytest -n 2 --dist loadfile

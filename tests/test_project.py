@@ -18,7 +18,23 @@ from transformer.config.loading import shipped_configs
 from transformer.inference.translator import Translator
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["errors", "console", "storage", "config", "evaluation", "data", "decoding", "sharding", "kernels", "model", "runs", "inference", "training", "experiments", "cli"]
+ORDER = [
+    "errors",
+    "console",
+    "storage",
+    "config",
+    "evaluation",
+    "data",
+    "decoding",
+    "sharding",
+    "kernels",
+    "model",
+    "runs",
+    "inference",
+    "training",
+    "experiments",
+    "cli",
+]
 
 
 def rows(page):
@@ -62,7 +78,7 @@ def test_every_flag_is_documented(command):
 
 
 def test_every_public_name_is_documented_with_its_parameters():
-    documented = " ".join(rows("interface.md"))
+    documented = " ".join(name for name in rows("interface.md") if name.strip("`") not in COMMANDS)
     methods = {name: method for name, method in vars(Translator).items() if callable(method) and name[0] != "_"}
     for name, thing in ({name: getattr(transformer, name) for name in transformer.__all__} | methods).items():
         signature = re.search(rf"`{name}(\(.*?\))?`", documented)[1]
@@ -74,7 +90,8 @@ def test_every_public_name_is_documented_with_its_parameters():
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (linked := page.parent / target if target else page).exists(), (page, target)
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)

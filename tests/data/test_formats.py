@@ -237,7 +237,8 @@ def test_tmx_inline_markup_and_units_that_lack_a_language(tmp_path):
         "c.tmx",
         '<!DOCTYPE tmx SYSTEM "tmx14.dtd"><tmx xmlns="http://www.lisa.org/tmx14"><body>'
         '<tu><tuv xml:lang="en"><seg>Alone</seg></tuv><tuv xml:lang="fr"><seg>Seul</seg></tuv></tu>'
-        f'<tu><tuv lang="EN_gb">{segment}</tuv><tuv xml:lang="de"><seg>\n  Hier\n  klicken.\n</seg></tuv></tu></body></tmx>',
+        f'<tu><tuv lang="EN_gb">{segment}</tuv><tuv xml:lang="de"><seg>\n  Hier\n  klicken.\n</seg></tuv></tu>'
+        "</body></tmx>",
     )
     assert read(file) == [("Alone", ""), ("Click here now.", "Hier klicken.")]
 

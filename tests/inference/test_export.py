@@ -28,7 +28,11 @@ def test_the_docs_serving_code_gives_our_greedy_output(trained, translator, tmp_
     page = (Path(__file__).parents[2] / "docs/decoding.md").read_text()
     exec(re.search(r"```python\n(import ctranslate2.*?)```", page, re.DOTALL)[1], served := {})
     sources = [source for source, _ in read_toy("test", Languages("en", "de"))[:16]]
-    assert served["translate"](sources) == translator.translate(sources, beam_size=1)
+    # The length limits differ, so only translations that end by themselves compare.
+    ours = zip(sources, translator.nbest(sources, 1, beam_size=1), strict=True)
+    ended = {source: best.text for source, [best] in ours if best.pieces[-1] == "</s>"}
+    assert len(ended) > 10
+    assert served["translate"](list(ended)) == list(ended.values())
     assert "new or empty folder" in refusal("export", f"--workdir={trained}", "--output=exported")
 
 

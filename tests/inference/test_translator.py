@@ -79,7 +79,7 @@ def test_mbr_picks_the_sample_with_the_best_mean_chrf(translator):
 @pytest.mark.parametrize(("positions", "lengths"), [("learned", [32, 32]), ("sinusoidal", [42, 44])])
 def test_each_sentence_has_its_own_limit_and_a_learned_table_ends(translator, positions, lengths):
     blueprint, weights = random_model(translator.vocabulary.size, positions=positions)
-    weights["embedding.table"][translator.vocabulary.eos] = 0  # Never the likeliest.
+    weights["embedding.table"] = weights["embedding.table"].at[translator.vocabulary.eos].set(0)  # Never the likeliest.
     untrained = dataclasses.replace(translator, ensemble=Ensemble((weights,), (blueprint,), local_mesh()))
     found = untrained.nbest(["the", "the the the"], 1, beam_size=1, max_extra_length=40)
     assert [len(best.pieces) for [best] in found] == lengths

@@ -66,7 +66,7 @@ def test_logits_loss_and_gradients_match_pytorch(norm, activation):
 
     (loss, logits), gradients = jax.jit(jax.value_and_grad(ours, has_aux=True))(parameters, batch)
 
-    weights = {name: torch.tensor(array, requires_grad=True) for name, array in parameters.items()}
+    weights = {name: torch.tensor(np.asarray(array), requires_grad=True) for name, array in parameters.items()}
     expected = pytorch_logits(torch, weights, batch, norm, activation)[is_real]
     labels = torch.tensor(batch.labels[is_real]).long()
     expected_loss = torch.nn.functional.cross_entropy(expected, labels, label_smoothing=0.1, reduction="sum")

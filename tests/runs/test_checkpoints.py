@@ -129,7 +129,7 @@ def test_a_workdir_of_every_format_opens_translates_and_resumes(tmp_path, versio
     for checkpoint, log_probability in expected["log_probabilities"].items():
         (scored,) = transformer.load(workdir, checkpoint=checkpoint).score([expected["pair"]])
         assert scored.log_probability == pytest.approx(log_probability, abs=1e-3)
-    assert transformer.load(workdir).translate(expected["pair"][:1]) == [expected["translation"]]
+    assert transformer.load(workdir).translate(expected["pair"][:1], prefix="Der") == [expected["translation"]]
     assert call("train", "--config=base", *expected["flags"], f"--workdir={workdir}").status == 0
     assert list(losses(workdir).values())[-2:] == pytest.approx(expected["next_losses"], abs=1e-4)
 

@@ -27,7 +27,7 @@ def random_model(vocab_size=11, seed=0, **model):
     blueprint, rng = Blueprint.of(config, vocab_size), np.random.default_rng(seed)
     shapes = blueprint.abstract_parameters(data_parallel_mesh(jax.devices()[:1]))
     return blueprint, {
-        name: (rng.normal(0, 0.25, array.shape) + name.endswith("scale")).astype(np.float32)
+        name: jax.device_put((rng.normal(0, 0.25, array.shape) + name.endswith("scale")).astype(np.float32))
         for name, array in shapes.items()
     }
 

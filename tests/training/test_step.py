@@ -15,7 +15,7 @@ def step_of(**overrides):
 
 def update(step, compiled, parameters, batch):
     batch = jax.tree.map(lambda array: array.reshape(step.batch_shape), batch)
-    return jax.device_get(compiled(step.initial_state(parameters), batch, np.int32(1)))
+    return jax.device_get(compiled(step.initial_state(jax.device_get(parameters)), batch, np.int32(1)))
 
 
 def test_the_loss_is_the_mean_over_real_tokens_however_they_are_packed():

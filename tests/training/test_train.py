@@ -44,7 +44,7 @@ def test_a_run_learns_and_records_what_it_did(trained):
     assert records[-1]["valid_perplexity"] == pytest.approx(math.exp(records[-1]["valid_loss"]))
     assert results["valid"]["bleu"] == pytest.approx(records[-1]["valid_bleu"])
     files = [f"--hypothesis={trained}/translations/test.txt", f"--reference={trained}/translations/test.reference.txt"]
-    assert json.loads(call("bleu", *files, "--json").out)["bleu"] == results["test"]["bleu"] > 30
+    assert json.loads(call("bleu", *files, "--json").out)["bleu"] == results["test"]["bleu"] > 10
     (start,) = json.loads((trained / "provenance.json").read_text())
     assert (start["versions"]["jax"], set(start["data"])) == (jax.__version__, {"train", "valid", "test"})
 

@@ -54,7 +54,7 @@ def output_stream(path: str | None, input_path: str | None) -> Iterator[IO[str]]
         return
     if storage.is_remote(str(path)):
         raise UserError(f"--output must be on a local disk. Write standard output to {path} with your cloud's tool.")
-    file = Path(os.path.realpath(storage.locate(str(path))))
+    file = Path(str(path)).expanduser().resolve()
     if file.is_file() and _is_input(file, input_path):
         raise UserError(f"--output ({path}) is also the input, which would be lost. Name another file.")
     try:
@@ -74,7 +74,7 @@ def output_stream(path: str | None, input_path: str | None) -> Iterator[IO[str]]
 def _is_input(file: Path, input_path: str | None) -> bool:
     if input_path in (None, "-"):
         return os.path.samestat(file.stat(), os.fstat(sys.stdin.fileno()))
-    return not storage.is_remote(str(input_path)) and file.samefile(storage.locate(str(input_path)))
+    return not storage.is_remote(str(input_path)) and file.samefile(Path(str(input_path)).expanduser())
 
 
 def _standard_input() -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from transformer.config.schema import DecodeConfig
 from transformer.decoding.search import Constraints, Hypotheses, Step, allowed_only
@@ -55,7 +55,7 @@ def sample(
     config: DecodeConfig,
     eos: int,
     banned: Sequence[int],
-    keys: PRNGKeyArray,
+    keys: Key[Array, " batch"],
 ) -> Hypotheses:
     """One sample a row, drawn with that row's own key. Its score is the model's log-probability, before reshaping."""
     batch, length = constraints.prefixes.shape

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from transformer.config.schema import Config, Dtype, ModelConfig
@@ -35,7 +35,7 @@ class Blueprint:
     def initial_parameters(self) -> Parameters:
         return {name: variable.get_value() for name, variable in _variables(self._build()).items()}
 
-    def abstract_parameters(self, mesh: Mesh) -> Parameters:
+    def abstract_parameters(self, mesh: Mesh | AbstractMesh) -> Parameters:
         """Each parameter's shape, type and sharding, with nothing allocated. One with no `axes` is replicated."""
         axes = {}
 

@@ -32,10 +32,9 @@ class CheckpointWriter(Checkpoints):
     def __init__(self, workdir: Workdir, config: Config, vocabulary: Vocabulary) -> None:
         super().__init__(workdir, config, vocabulary)
         self._average_last, self._pinned = config.decode.average_last, config.decode.checkpoint
-        options = ocp.options.AsyncOptions(
-            post_finalization_callback=self._prune, create_directories_asynchronously=False
-        )
+        options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
         self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        self._is_saving = False
 
     def resume(self, wanted: Mapping[str, Arrays]) -> tuple[Progress, dict[str, Arrays]] | None:
         """The newest checkpoint that opens. Anything newer is set aside, not deleted."""
@@ -56,6 +55,7 @@ class CheckpointWriter(Checkpoints):
 
     def save(self, progress: Progress, items: Mapping[str, Arrays]) -> None:
         """Returns once the arrays are off the devices."""
+        self._finish_and_prune()
         record = {
             "progress": progress._asdict(),
             "identity": self.identity,
@@ -66,17 +66,24 @@ class CheckpointWriter(Checkpoints):
         self._checkpointer.save(
             self.folder(progress.step), args=ocp.args.Composite(record=ocp.args.JsonSave(record), **arguments)
         )
+        self._is_saving = True
 
     def close(self) -> None:
         """Waits for the last save."""
+        self._finish_and_prune()
         self._checkpointer.close()
 
-    def _prune(self) -> None:
+    def _finish_and_prune(self) -> None:
+        """Nothing is removed until a save of this run is safely written."""
+        was_saving, self._is_saving = self._is_saving, False
+        self._checkpointer.wait_until_finished()
+        if not (was_saving and processes.is_leader()):
+            return
         saved = self.saved()
         scheduled = [progress for progress in saved if progress.is_scheduled]
         keep = {*saved[-2:], *scheduled[-self._average_last :], best_of(saved)}
         for progress in saved:
-            if progress not in keep and str(progress.step) != self._pinned and processes.is_leader():
+            if progress not in keep and str(progress.step) != self._pinned:
                 self._remove(self.folder(progress.step))
 
     def _remove(self, folder: Any) -> None:
