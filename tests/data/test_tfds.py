@@ -114,7 +114,7 @@ def test_without_tensorflow_the_user_is_told_what_to_install(monkeypatch):
     ("name", "message"),
     [
         ("wmt14_translate", "names no split"),
-        ("wmt14_translate/xx-en:train", "de-en"),
+        ("wmt14_translate/xx-en:train", "xx-en not found"),
         ("no_such_set:train", "no_such_set"),
     ],
 )
