@@ -31,21 +31,22 @@ SMALL = {
 # Gives the stand-ins' checksums to the builder, and makes it spill to disk as it does on the real 4.5M pairs.
 PREPARE = """
 import hashlib, os, pathlib, sys
-import tensorflow_datasets as tfds
+from tensorflow_datasets.core import shuffle
+from tensorflow_datasets.core.download import checksums, downloader
 from tensorflow_datasets.translate import wmt14
 from transformer.cli.main import main
 
-tfds.core.shuffle.MAX_MEM_BUFFER_SIZE = 1000
+shuffle.MAX_MEM_BUFFER_SIZE = 1000
 manual = pathlib.Path(os.environ["TFDS_DATA_DIR"], "downloads/manual")
 files = {url: manual / info.filename for url, info in wmt14.Wmt14Translate.url_infos.items()}
 wmt14.Wmt14Translate.url_infos = {
-    url: tfds.download.checksums.UrlInfo(file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest(), file.name)
+    url: checksums.UrlInfo(file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest(), file.name)
     for url, file in files.items()
     if file.exists()
 }
 def no_download(*arguments, **options):
     raise AssertionError(f"A stand-in is missing: {arguments} {options}")
-tfds.download.downloader._Downloader.download = no_download
+downloader._Downloader.download = no_download
 main()
 """
 WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; from transformer.cli.main import main; main()"

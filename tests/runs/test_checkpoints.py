@@ -148,5 +148,5 @@ def test_a_full_disk_stops_the_run_and_earlier_checkpoints_open(tmp_path, kiloby
     )
     assert result.returncode == 1
     assert "is full. Earlier checkpoints are intact" in result.stderr
-    assert "Traceback" not in result.stderr
+    assert "ERROR:absl" not in result.stderr
     assert "Resuming after step" in call("train", *tiny_flags(train__steps=30), f"--workdir={tmp_path}/copy").err

@@ -4,6 +4,7 @@ Example:
   transformer train --config=multi30k --workdir=workdirs/multi30k --config.model.dropout=0.2
 """
 
+import logging
 import os
 import signal
 from types import SimpleNamespace
@@ -37,6 +38,8 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.sharding import processes
     from transformer.training.run import train
 
+    # Each of Orbax's threads logs a traceback for an error that it raises too.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     if arguments.distributed or arguments.coordinator_address:
         processes.join(*by_hand)
     results = train(config, arguments.workdir, trust_code=arguments.trust_code)

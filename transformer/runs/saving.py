@@ -33,7 +33,14 @@ class CheckpointWriter(Checkpoints):
         super().__init__(workdir, config, vocabulary)
         self._average_last, self._pinned = config.decode.average_last, config.decode.checkpoint
         options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-        self._checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        # OCDBT packs arrays into few files, but relies on conditional writes, which not every object store has.
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        handlers.add(
+            None, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=not storage.is_remote(workdir.path))
+        )
+        composite = ocp.CompositeCheckpointHandler(handler_registry=handlers)
+        self._checkpointer = ocp.AsyncCheckpointer(composite, async_options=options)
         self._is_saving = False
 
     def resume(self, wanted: Mapping[str, Arrays]) -> tuple[Progress, dict[str, Arrays]] | None:
@@ -55,7 +62,7 @@ class CheckpointWriter(Checkpoints):
 
     def save(self, progress: Progress, items: Mapping[str, Arrays]) -> None:
         """Returns once the arrays are off the devices."""
-        self._finish_and_prune()
+        self.finish()
         record = {
             "progress": progress._asdict(),
             "identity": self.identity,
@@ -69,12 +76,11 @@ class CheckpointWriter(Checkpoints):
         self._is_saving = True
 
     def close(self) -> None:
-        """Waits for the last save."""
-        self._finish_and_prune()
+        self.finish()
         self._checkpointer.close()
 
-    def _finish_and_prune(self) -> None:
-        """Nothing is removed until a save of this run is safely written."""
+    def finish(self) -> None:
+        """Waits for the save under way, and only then removes the checkpoints that it replaces."""
         was_saving, self._is_saving = self._is_saving, False
         self._checkpointer.wait_until_finished()
         if not (was_saving and processes.is_leader()):

@@ -67,9 +67,11 @@ def run_steps(
         if is_scheduled or is_last or stop_signal or progress.is_best:
             reporter.flush()
             checkpoints.save(progress._replace(is_scheduled=is_scheduled or is_last), state.items())
-        if stop_signal:
-            raise Interrupted(stop_signal, step)
-        if is_last:
+        if stop_signal or is_last:
+            checkpoints.finish()
+            # The last step has no next one, at which a signal during its validation would be heard.
+            if stop_signal := stop_signal or signals.poll(step + 1):
+                raise Interrupted(stop_signal, step)
             break
     if progress.step < config.steps:
         log.info(

@@ -21,6 +21,8 @@ def find_columns(names: Sequence[str], languages: Languages, place: object) -> C
 def require_columns(names: Sequence[str], languages: Languages, place: object) -> Columns:
     if columns := find_columns(names, languages, place):
         return columns
-    if languages.source and find_label(languages.source, names, place, "source") is None:
+    if languages.source and all(
+        find_label(name, names, place, "source") is None for name in (languages.source, "source")
+    ):
         raise lacking(place, "source", languages.source, names)
     raise lacking(place, "target", languages.target, names)

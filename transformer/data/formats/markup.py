@@ -28,7 +28,8 @@ def elements(file: File, tag: str) -> Iterator[Any]:
                     del element.getparent()[0]
         parser.close()
     except etree.XMLSyntaxError as error:
-        raise UserError(f"{file}, line {error.lineno or 1}: not well-formed XML ({error.msg}).") from None
+        cause = error.msg.rpartition(", line ")[0].strip() or error.msg
+        raise UserError(f"{file}, line {error.lineno or 1}: not well-formed XML ({cause}).") from None
 
 
 def sentence(text: str, file: File, line: int) -> str:

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 from xml.sax.saxutils import unescape
@@ -54,7 +53,8 @@ def _prepared_builder(name: str, languages: Languages) -> Any:
     try:
         builder = tfds.builder(name, try_gcs=False, file_format="array_record")
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        raise UserError(f"Cannot open the TFDS dataset {name}: {textwrap.shorten(str(error), 400)}") from None
+        cause = str(error).splitlines()[0].partition(" Here are")[0]
+        raise UserError(f"Cannot open the TFDS dataset {name}: {cause} WMT's pairs are named like de-en.") from None
     if not builder.is_prepared():
         _prepare(builder, name, needs_tensorflow=bool(wmt))
     return builder
