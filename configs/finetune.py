@@ -9,7 +9,8 @@ def get_config() -> ConfigDict:
 
     # What is unset here comes from the run that train.init_from names.
     for key in config.model:
-        config.model[key] = None
+        if key != "options":
+            config.model[key] = None
     config.data.source_language = None
     config.data.target_language = None
     config.data.vocab_size = None

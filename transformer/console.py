@@ -1,5 +1,6 @@
 """Messages and progress bars, all on standard error."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -12,7 +13,8 @@ from tqdm import tqdm
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee`, and the step must still be saved.
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 log = logging.getLogger("transformer")

@@ -22,6 +22,12 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number, self.step = signal_number, step
 
 
+def exit_status(failure: BaseException) -> int:
+    if isinstance(failure, KeyboardInterrupt):
+        return 128 + getattr(failure, "signal_number", signal.SIGINT)
+    return 2 if isinstance(failure, UserError) else 1
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     known = list(known)

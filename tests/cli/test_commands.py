@@ -60,6 +60,7 @@ def test_nbest_is_a_json_line_for_each_line(files):
     assert [(record["source"], len(record["hypotheses"])) for record in records] == [
         (line, 4 * bool(line)) for line in LINES
     ]
+    assert "ignores --average_last" in refusal(*files, "--average_last=2")
     assert "--beam_size, which is 4" in refusal(*files, "--nbest=5")
 
 
@@ -91,6 +92,16 @@ def test_a_closed_pipe_ends_quietly(trained):
         process.stdin.write("The dog.\n")
         process.stdin.flush()
         assert (process.wait(600), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_output_is_an_error_and_a_closed_log_is_not():
+    with open("/dev/full", "w") as full:
+        assert (
+            spawn("corpus", "--data=toy:test", stdout=full, status=1).err
+            == "Error: [Errno 28] No space left on device\n"
+        )
+        assert spawn("corpus", "--data=toy:test", stderr=full).out.count("\n") == 300
 
 
 def test_score_and_evaluate_agree(trained, tmp_path):

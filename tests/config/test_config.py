@@ -52,6 +52,7 @@ def test_options_are_free_form_and_other_keys_are_not():
     config = transformer.load_config("base", {"model.options.reach": "4", "model.options.kind": "t5"})
     config.model.options.scale = 0.5
     assert resolve(config).model.options == {"reach": 4, "kind": "t5", "scale": 0.5}
+    assert transformer.load_config("finetune", {"model.options.reach": "4"}).model.options.reach == 4
     with pytest.raises(AttributeError, match="d_model"):
         config.model.dmodel = 8
 

@@ -52,6 +52,12 @@ def test_missing_files_are_fetched_once_and_only_when_read(server):
     assert server.corpus().fingerprint() == fingerprint
 
 
+def test_a_users_own_files_of_the_same_name_are_not_replaced(server, tmp_path):
+    (tmp_path / "val.en.txt").write_text("Mine.\n")
+    (tmp_path / "val.de.txt").write_text("Meins.\n")
+    assert (list(server.corpus()), server.requests) == ([("Mine.", "Meins.")], [])
+
+
 @pytest.mark.parametrize("fault", ["status", "cut", "wrong"])
 def test_a_failing_download_gives_up_and_keeps_nothing(server, tmp_path, fault):
     server.faults += [fault] * 10

@@ -205,11 +205,25 @@ def test_text_is_normalised_to_nfc_and_otherwise_untouched(tmp_path):
 def test_columns_by_any_name_or_by_number(tmp_path):
     named = write(tmp_path, "c.csv", "id,Summary,article\n1,Short.,A long text.\n")
     assert read(named, "article", "summary") == [("A long text.", "Short.")]
-    assert "If it is a header, name its columns" in call("corpus", f"--data={named}").err
+    assert "give the names or numbers" in refusal("corpus", f"--data={named}").lower()
+    headerless = write(tmp_path, "d.tsv", "Hi.\tHallo!\n")
+    assert "first pair is 'Hi.' → 'Hallo!'" in call("corpus", f"--data={headerless}").err
     assert read(write(tmp_path, "c.txt", "Hi\tHallo\tCC-BY\nNo\tNein\tCC-BY\n"), "2", "1") == [
         ("Hallo", "Hi"),
         ("Nein", "No"),
     ]
+
+
+def test_a_shift_is_not_hidden_by_blank_lines_at_the_end(tmp_path):
+    write(tmp_path, "c.en", "one\ntwo\nthree\n\n")
+    write(tmp_path, "c.de", "eins\ndrei\n\n")
+    with pytest.raises(UserError, match="has 4 lines but"):
+        read(tmp_path / "c")
+
+
+def test_commas_of_prose_do_not_outvote_the_real_delimiter(tmp_path):
+    file = write(tmp_path, "c.csv", "Hello, you;Hallo du\nYes, sir;Ja Herr\nNo, sir\n")
+    assert read(file) == [("Hello, you", "Hallo du"), ("Yes, sir", "Ja Herr"), ("No, sir", "")]
 
 
 def test_one_sided_text(tmp_path):
@@ -248,6 +262,7 @@ def test_sgml_with_bare_markup_characters_and_reordered_documents(tmp_path):
     write(tmp_path, "t-src.en.sgm", first.format("AT&T &copy &amp; <unk>") + second.format("two"))
     write(tmp_path, "t-ref.de.sgm", second.format("zwei") + first.format("eins"))
     assert read(tmp_path / "t") == read(tmp_path / "t-ref.de.sgm") == [("AT&T &copy & <unk>", "eins"), ("two", "zwei")]
+    assert len(read(tmp_path / "t-*.sgm")) == 2
     write(tmp_path, "t-ref.de.sgm", second.format("zwei"))
     with pytest.raises(UserError, match="segment 1 of the document 'a'"):
         read(tmp_path / "t")
@@ -261,6 +276,8 @@ BROKEN = {
     "one column": ("c.en", "One, two.\nThree, four.\n", "name only what they share"),
     "other languages": ("c.tsv", "fr\tes\nun\tuno\n", "no 'en'. It has: es, fr. Choose with --source_language"),
     "one language": ("c.csv", "en,fr\none,un\n", "no 'de'. It has: en, fr. Choose with --target_language"),
+    "wordy header": ("c.csv", "German sentence,English (US)\nJa,Yes\n", "It has: English (US), German sentence"),
+    "ids": ("c.tsv", "0\tA dog.\tEin Hund.\n1\tA cat.\tEine Katze.\n", "holds only numbers"),
     "two regions": ("c.csv", "en-US,en-GB,de\na,b,c\n", "en-US and en-GB both match 'en'. Name just one"),
     "json syntax": ("c.jsonl", '{"en": "a", "de": "b"}\n{"en": \n', "line 2, column 8: not valid JSON"),
     "json language": ("c.jsonl", '{"translation": {"en": "a", "xho": "b"}}\n', "no 'de'. It has: en, xho"),
@@ -304,6 +321,7 @@ def test_an_xml_entity_never_loads_a_file(tmp_path):
 def test_a_prefix_that_lacks_a_language_lists_those_it_has(tmp_path):
     save(tmp_path, "aligned", PAIRS)
     assert "no 'fr'. It has: de, en" in refusal("corpus", f"--data={tmp_path}/c", "--target_language=fr")
+    assert "both 'de'" in refusal("corpus", f"--data={tmp_path}/c", "--source_language=de")
     assert "nor d.en and d.de" in refusal("corpus", f"--data={tmp_path}/d")
 
 

@@ -23,7 +23,7 @@ SMALL = {
     "model.d_model": 16,
     "model.d_ff": 16,
     "data.vocab_size": 400,
-    "data.max_length": 32,
+    "data.max_length": 64,
     "train.steps": 2,
     "train.batch_tokens": 256,
 }
@@ -64,13 +64,12 @@ def write_stand_ins(folder):
     def both(prefix, pairs):
         return {f"{prefix}.en": lines(pairs, 0), f"{prefix}.de": lines(pairs, 1)}
 
-    names = {"newstest2013-src.de.sgm": 1, "newstest2013-ref.en.sgm": 0}
-    names |= {"newstest2014-deen-src.de.sgm": 1, "newstest2014-deen-ref.en.sgm": 0}
+    test = {"dev/newstest2014-deen-src.de.sgm": sgml(1), "dev/newstest2014-deen-ref.en.sgm": sgml(0)}
     archives = {
         "training-parallel-europarl-v7.tgz": both("training/europarl-v7.de-en", PAIRS[:200]),
         "training-parallel-commoncrawl.tgz": both("commoncrawl.de-en", PAIRS[200:400]),
         "training-parallel-nc-v9.tgz": both("training/news-commentary-v9.de-en", PAIRS[400:600]),
-        "dev.tgz": {f"dev/{name}": sgml(side) for name, side in names.items()},
+        "dev.tgz": both("dev/newstest2013", HELD_OUT) | test,
     }
     folder.mkdir(parents=True)
     for name, members in archives.items():

@@ -50,6 +50,11 @@ def test_blank_and_decomposed_lines_score_as_in_sacrebleus_own_command(tmp_path)
     assert "1 references are not in Unicode NFC" in result.err
 
 
+@pytest.mark.parametrize("language", ["zh", "zh-CN", "zho", "Chinese"])
+def test_any_name_of_a_language_chooses_its_tokeniser(tmp_path, language):
+    assert "tok:zh" in call(*scores_of(tmp_path, "你好\n", "你好\n"), f"--target_language={language}").out
+
+
 def test_unequal_and_empty_files_are_refused(tmp_path):
     assert "has 2 lines but" in refusal(*scores_of(tmp_path, "a\nb\n", "a\n"))
     assert "nothing to score" in refusal(*scores_of(tmp_path, "", ""))

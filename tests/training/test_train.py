@@ -92,6 +92,7 @@ def test_a_finished_run_does_no_more_until_its_steps_are_raised(copy, whole):
     ("change", "message"),
     [
         ({"model__d_ff": 64}, "--config.model.d_ff=32"),
+        ({"train__init_from": "other"}, "--config.train.init_from=''"),
         ({"seed": 1}, "--config.seed=0"),
         ({"optimizer__warmup_steps": 5}, "--config.optimizer.warmup_steps=10"),
         ({"data__train": "toy:test"}, "The content of data.train"),

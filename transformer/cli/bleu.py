@@ -20,6 +20,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer import storage
+    from transformer.data.languages import language_code
     from transformer.data.text import read_lines
     from transformer.evaluation.scores import score_translations
 
@@ -29,4 +30,4 @@ def run(arguments: SimpleNamespace) -> None:
             f"{arguments.hypothesis} has {len(hypotheses):,} lines but {arguments.reference} has {len(references):,}. "
             "They must match line by line, blank lines included."
         )
-    print_scores(score_translations(hypotheses, references, arguments.target_language), arguments.json)
+    print_scores(score_translations(hypotheses, references, language_code(arguments.target_language)), arguments.json)

@@ -1,5 +1,6 @@
 """`transformer COMMAND`."""
 
+import contextlib
 import importlib
 import os
 import signal
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from transformer.cli.command_line import Flags
-from transformer.errors import Interrupted, RunError, UserError, suggest
+from transformer.errors import Interrupted, RunError, UserError, exit_status, suggest
 
 COMMANDS = ("train", "prepare", "translate", "generate", "score", "evaluate", "bleu", "corpus", "plan", "export")
 
@@ -18,8 +19,11 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
-    if status in (1, 2) and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        os._exit(status)  # A normal exit waits for the other processes, which may be waiting for this one.
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, complain, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
@@ -28,17 +32,13 @@ def run(arguments: Sequence[str]) -> int:
     try:
         _dispatch(list(arguments))
         sys.stdout.flush()
-    except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except Interrupted as stop:
-        print(stop, file=sys.stderr)
-        return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has all it wants. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has all it wants.
+        pass
+    except (UserError, RunError, OSError, KeyboardInterrupt) as failure:
+        if str(failure):
+            with contextlib.suppress(OSError):
+                print(failure if isinstance(failure, Interrupted) else f"Error: {failure}", file=sys.stderr)
+        return exit_status(failure)
     return 0
 
 

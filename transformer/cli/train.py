@@ -4,6 +4,7 @@ Example:
   transformer train --config=multi30k --workdir=workdirs/multi30k --config.model.dropout=0.2
 """
 
+import atexit
 import logging
 import os
 import signal
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 from transformer.cli import shared_flags
 from transformer.cli.command_line import Flags
 from transformer.cli.printing import print_json, print_scores
-from transformer.errors import UserError
+from transformer.errors import Interrupted, UserError, exit_status
 
 
 def define_flags(flags: Flags) -> None:
@@ -40,9 +41,15 @@ def run(arguments: SimpleNamespace) -> None:
 
     # Each of Orbax's threads logs a traceback for an error that it raises too.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    if arguments.distributed or arguments.coordinator_address:
+    if is_job := arguments.distributed or arguments.coordinator_address:
         processes.join(*by_hand)
-    results = train(config, arguments.workdir, trust_code=arguments.trust_code)
+    try:
+        results = train(config, arguments.workdir, trust_code=arguments.trust_code)
+    except BaseException as failure:
+        if is_job and not isinstance(failure, Interrupted):
+            # Before JAX's own exit, which waits for processes that may be waiting for this one.
+            atexit.register(os._exit, exit_status(failure))
+        raise
     if not processes.is_leader():
         return
     if arguments.json:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from etils import epath
 
 from transformer import storage
-from transformer.data.download import SOURCES, download
-from transformer.data.files import Part, find_parts
+from transformer.data.download import SOURCES, Source, download
+from transformer.data.files import Part, find_parts, listing
 from transformer.data.formats.tfds import read_tfds
-from transformer.data.languages import Languages, Pair
+from transformer.data.languages import Languages, Pair, flag
 from transformer.data.text import File, plain_name
 from transformer.data.toy import read_toy
 from transformer.errors import UserError
@@ -40,6 +40,8 @@ def nfc(text: str) -> str:
 
 def open_corpus(name: str, languages: Languages, root: str = ".", source: str = "") -> Corpus:
     """A file, a prefix, tfds:NAME:SPLIT or toy:SPLIT. Files of `source` that `root` lacks are fetched when read."""
+    if languages.source.casefold() == languages.target.casefold():
+        raise UserError(f"The source and the target are both {languages.target!r}. Set {flag('target')}.")
     scheme, _, rest = name.partition(":")
     if scheme == "tfds":
         return Corpus(name, lambda: read_tfds(rest, languages), lambda: name)
@@ -47,18 +49,15 @@ def open_corpus(name: str, languages: Languages, root: str = ".", source: str = 
         pairs = read_toy(rest, languages)
         return Corpus(name, lambda: pairs, lambda: hashlib.sha256(repr(pairs).encode()).hexdigest())
     path = resolve_name(name, root)
-    pinned = [f"{name}.{language}.gz" for language in languages if language]
-    can_download = source in SOURCES and all(file in SOURCES[source].sha256 for file in pinned)
-    if can_download and not all((path.parent / file).exists() or (path.parent / file[:-3]).exists() for file in pinned):
+    if source and (pinned := _downloadable(name, path, languages, SOURCES[source])):
 
         def fetch_and_read() -> Iterable[Pair]:
             for file in pinned:
                 download(SOURCES[source], file, path.parent)
             return open_corpus(name, languages, root).as_written()
 
-        return Corpus(
-            name, fetch_and_read, lambda: [[f".{f.split('.')[-2]}", SOURCES[source].sha256[f]] for f in pinned]
-        )
+        hashes = [[plain_name(path.parent / file).suffix, SOURCES[source].sha256[file]] for file in pinned]
+        return Corpus(name, fetch_and_read, lambda: hashes)
 
     if not (parts := find_parts(path, languages)):
         sides = " and ".join(f"{path.name}.{language}" for language in languages if language)
@@ -87,6 +86,15 @@ def open_corpora(names: str, languages: Languages, root: str = ".", source: str 
 def resolve_name(name: str, root: str) -> epath.Path:
     stands_alone = storage.is_remote(name) or name.startswith(("/", "./", "~"))
     return storage.locate(name if stands_alone else storage.locate(root) / name)
+
+
+def _downloadable(name: str, path: epath.Path, languages: Languages, source: Source) -> list[str]:
+    """The corpus's files if some are missing. A user's own files of that name are never mixed with them."""
+    wanted = [f"{name}.{language}.gz" for language in languages if language]
+    if not source.sha256.keys() >= set(wanted):
+        return []
+    present = {file.name for file in listing(path.parent) if file.name.lower().partition(".")[0] == name}
+    return wanted if source.sha256.keys() >= present and not present.issuperset(wanted) else []
 
 
 def _hashes(parts: list[Part]) -> list[list[str]]:

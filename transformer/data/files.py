@@ -48,12 +48,13 @@ def find_parts(path: epath.Path, languages: Languages) -> list[Part]:
     """A file, else a prefix, else a folder, else a pattern of shards. Empty if nothing has that name."""
     if path.exists() and not path.is_dir():
         return [_of_file(path, languages)]
-    neighbours = _listing(path.parent)
+    neighbours = listing(path.parent)
     if part := _of_prefix(neighbours, path.name.lower(), languages, path):
         return [part]
     if path.is_dir():
-        return [_of_folder(_listing(path), languages, path)]
-    return [_of_file(file, languages) for file in neighbours if fnmatch.fnmatchcase(file.name, path.name)]
+        return [_of_folder(listing(path), languages, path)]
+    parts = (_of_file(file, languages) for file in neighbours if fnmatch.fnmatchcase(file.name, path.name))
+    return list({tuple(map(str, part.files)): part for part in parts}.values())  # Each SGML file finds its twin.
 
 
 def _of_file(file: File, languages: Languages) -> Part:
@@ -64,7 +65,7 @@ def _of_file(file: File, languages: Languages) -> Part:
         raise UserError(f"{file}: {name.suffix} files cannot be read. Unpack it, or save it as CSV or TSV.")
     if name.suffix in (".sgm", ".sgml"):
         sgml = _SGML_NAME.fullmatch(str(name))
-        if part := sgml and _of_prefix(_listing(file.parent), sgml["prefix"], languages, file):
+        if part := sgml and _of_prefix(listing(file.parent), sgml["prefix"], languages, file):
             return part
         raise UserError(f"{file}: SGML comes as two files, named like test-src.en.sgm and test-ref.de.sgm.")
     if name.suffix not in READERS and not languages.source:
@@ -118,7 +119,7 @@ def _by_language(files: list[File], pattern: re.Pattern[str]) -> dict[str, dict[
     return groups
 
 
-def _listing(folder: File) -> list[File]:
+def listing(folder: File) -> list[File]:
     return sorted(folder.iterdir(), key=str) if folder.is_dir() else []
 
 

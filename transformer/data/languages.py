@@ -41,8 +41,13 @@ def means(label: str, wanted: str) -> bool:
     return language == wanted_language and (region == wanted_region or not region or not wanted_region)
 
 
+def language_code(label: str) -> str:
+    """zh for zh-CN, zho and Chinese."""
+    return _parts(label)[0]
+
+
 def is_language(label: str) -> bool:
-    return pycountry.languages.get(alpha_2=_parts(label)[0]) is not None
+    return pycountry.languages.get(alpha_2=language_code(label)) is not None
 
 
 def lacking(place: object, side: str, wanted: str, present: Iterable[str]) -> UserError:

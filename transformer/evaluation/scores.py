@@ -12,7 +12,10 @@ from transformer.errors import UserError
 
 
 def score_translations(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
-    """Scores the text as it is written, blank lines included, as sacreBLEU's own command does."""
+    """Scores the text as it is written, blank lines included, as sacreBLEU's own command does.
+
+    `language` is a two-letter code, which chooses the tokenisers.
+    """
     if len(hypotheses) != len(references):
         raise UserError(
             f"There are {len(hypotheses):,} hypotheses and {len(references):,} references. They must pair up."
@@ -22,7 +25,6 @@ def score_translations(hypotheses: Sequence[str], references: Sequence[str], lan
     for kind, lines in (("references", references), ("hypotheses", hypotheses)):
         if count := sum(not unicodedata.is_normalized("NFC", line) for line in lines):
             log.warning(f"{count:,} {kind} are not in Unicode NFC. They are scored as written, as sacreBLEU does.")
-    language = re.split("[-_]", language.lower())[0]
     bleu = _sacrebleu(language)
     return {
         "bleu": bleu.corpus_score(hypotheses, [references]).score,

@@ -31,6 +31,7 @@ def tpu_devices(topology: str) -> tuple[list[Any], int]:
     # This is no TPU VM, so there is no metadata server to ask.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     try:
         return topologies.get_topology_desc(named[0], "tpu").devices, MEMORY_BYTES[named[1]]
     except RuntimeError as error:

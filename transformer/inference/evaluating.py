@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from transformer.data.languages import Pair
+from transformer.data.languages import Pair, language_code
 from transformer.errors import UserError
 from transformer.evaluation.scores import score_translations
 from transformer.inference.translator import Translator
@@ -22,6 +22,10 @@ def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> E
     """`loss` is the unsmoothed cross-entropy of a piece, in nats, and `perplexity` is its exponential."""
     if not pairs:
         raise UserError("There is nothing to evaluate: the corpus is empty.")
+    if not translator.config.model.num_encoder_layers and (ignored := sorted(options.keys() - {"dtype"})):
+        raise UserError(
+            f"A language model is evaluated without decoding, so --{ignored[0]} does nothing. Leave it out."
+        )
 
     def score(share: range) -> Sequence[Any]:
         return translator.score([pairs[i] for i in share], line_numbers=[i + 1 for i in share], **options)
@@ -36,5 +40,6 @@ def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> E
         return Evaluation(scores, [])
     translations, references = share_out(translate, len(pairs)), [target for _, target in pairs]
     return Evaluation(
-        score_translations(translations, references, translator.config.data.target_language) | scores, translations
+        score_translations(translations, references, language_code(translator.config.data.target_language)) | scores,
+        translations,
     )

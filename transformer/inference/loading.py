@@ -58,6 +58,8 @@ def load(
             if average_last is None
             else fields.convert(schema.Positive, average_last, "average_last")
         )
+        if average_last is not None and which != "average":
+            raise UserError(f"The checkpoint '{which}' ignores --average_last. Add --checkpoint=average.")
         blueprints.append(Blueprint.of(config, vocabulary.size))
         abstract = blueprints[-1].abstract_parameters(mesh)
         parameters.append(load_weights(Checkpoints(run, config, vocabulary), which, count, abstract))

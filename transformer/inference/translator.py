@@ -83,6 +83,8 @@ class Translator:
             raise UserError(
                 "This is an encoder-decoder model, so it has no text to continue. Use `translate --prefix`."
             )
+        if "max_extra_length" in options:
+            raise UserError("There is no source, so --max_extra_length does nothing. Use --max_tokens.")
         if not 1 <= max_tokens <= _MOST_GENERATED:
             raise UserError(f"--max_tokens is {max_tokens}; it must be from 1 to {_MOST_GENERATED}.")
         forced = [self._forced(prompt, "--prompt") for prompt in _listed(prompts)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import orbax.checkpoint as ocp
 from transformer.config.schema import Config
 from transformer.console import warn_once
 from transformer.data.vocabulary import Vocabulary
-from transformer.errors import UserError
+from transformer.errors import RunError, UserError
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 
@@ -20,6 +21,9 @@ Arrays = dict[str, Any]
 
 # These may differ between a checkpoint and the model that opens it, as in fine-tuning.
 _HARMLESS = ("dropout", "attention_dropout", "dtype")
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Too many open"
+)
 
 
 class Progress(NamedTuple):
@@ -87,6 +91,8 @@ class Checkpoints:
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report a bad file in many ways.
+            if isinstance(error, PermissionError | TimeoutError | ConnectionError) or _PASSING.search(str(error)):
+                raise RunError(f"Cannot read {self.folder(step)} now, though it may be whole: {error}") from error
             failure = (str(error) or type(error).__name__).splitlines()[0][:200]
         # Each process reads its own shards, so they must agree on the outcome.
         is_shared = not all(array.sharding.is_fully_addressable for array in jax.tree.leaves(wanted))

@@ -34,6 +34,7 @@ def inherit(config: ConfigDict, workdir: Workdir | None = None, trust_code: bool
     for key, value in dataclasses.asdict(parent.model).items():
         if config.model[key] is None:
             config.model[key] = value
+    config.model.options = parent.model.options | ConfigDict(config.model.options).to_dict()
     for key in _INHERITED_DATA:
         if config.data[key] is None:
             config.data[key] = getattr(parent.data, key)

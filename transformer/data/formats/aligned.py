@@ -9,17 +9,16 @@ from transformer.errors import UserError
 
 
 def read_aligned(source: File, target: File) -> Iterator[Pair]:
-    """Blank lines at the very end of the longer file shift nothing, and are ignored."""
-    source_count = target_count = 0
-    has_unmatched_text = False
-    for source_line, target_line in itertools.zip_longest(read_lines(source), read_lines(target)):
-        source_count += source_line is not None
-        target_count += target_line is not None
-        if source_line is not None and target_line is not None:
+    """The files may differ in length only by blank lines after the same last line of text."""
+    source_count = target_count = source_end = target_end = 0
+    for number, (source_line, target_line) in enumerate(itertools.zip_longest(*map(read_lines, (source, target))), 1):
+        if source_line is not None:
+            source_count, source_end = number, number if source_line.strip() else source_end
+        if target_line is not None:
+            target_count, target_end = number, number if target_line.strip() else target_end
+        if source_count == target_count:
             yield source_line, target_line
-        elif (source_line or target_line or "").strip():
-            has_unmatched_text = True
-    if has_unmatched_text:
+    if source_count != target_count and source_end != target_end:
         raise UserError(
             f"{source} has {source_count:,} lines but {target} has {target_count:,}. "
             "Line N of one must translate line N of the other."

@@ -1,7 +1,6 @@
 """TSV and CSV, as people and spreadsheets save them."""
 
 import collections
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator
@@ -43,27 +42,31 @@ def read_table(file: File, languages: Languages) -> Iterator[Pair]:
 
 
 def _choose_delimiter(file: File, languages: Languages) -> str:
-    """The one that reveals a header, or else the one that gives most rows the same number of cells."""
+    """The one that reveals a header, or else the one that splits the rows most like a table."""
     lines = list(itertools.islice(filter(str.strip, read_lines(file)), _SAMPLE_LINES))
     is_declared_table = plain_name(file).suffix in (".csv", ".tsv")
 
-    def merit(delimiter: str) -> tuple[bool, float]:
-        rows = list(plain_rows(lines, delimiter))
-        with contextlib.suppress(UserError):  # Quotes that do not parse leave the plain split to be judged.
-            rows = list(quoted_rows(lines, delimiter, file))
+    def merit(delimiter: str) -> tuple[float, ...]:
+        try:
+            rows, parses = list(quoted_rows(lines, delimiter, file)), True
+        except UserError:
+            rows, parses = list(plain_rows(lines, delimiter)), False
         if _find_header(rows, languages, file):
-            return True, 1
+            return (3,)
         width = _usual_width(rows)
         # Prose has commas too, so without a header only a file that calls itself a table may be split at them.
         if width == 1 or not (is_declared_table or delimiter == "\t"):
-            return False, 0
-        return False, 1 if delimiter == "\t" else sum(len(cells) == width for _, cells in rows) / len(rows)
+            return (0,)
+        if delimiter == "\t":
+            return (2,)
+        is_punctuation = sum(line.count(f"{delimiter} ") * 2 - line.count(delimiter) for line in lines) > 0
+        return 1, parses, not is_punctuation, sum(len(cells) == width for _, cells in rows) / len(rows)
 
     if not lines:
         return "\t"
     merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
     best = max(merits, key=merits.__getitem__)
-    if merits[best] == (False, 0) and languages.source:
+    if merits[best] == (0,) and languages.source:
         raise UserError(
             f"{file} has only one column, but a pair needs two, separated by a tab or in a .csv file. "
             f"For one file a language, such as train.{languages.source} and train.{languages.target}, "
@@ -74,32 +77,44 @@ def _choose_delimiter(file: File, languages: Languages) -> str:
 
 def _lay_out(sample: list[Row], languages: Languages, file: File) -> tuple[int, int, Columns]:
     """The first row of data, the number of columns, and the two to read."""
-    width = _usual_width(sample)
     if found := _find_header(sample, languages, file):
         index, columns = found
         return index + 1, len(sample[index][1]), columns
-
+    width = _usual_width(sample)
     # A title is a row with a single cell of text above the table.
     start = next((index for index, (_, cells) in enumerate(sample) if sum(map(bool, cells)) >= min(width, 2)), 0)
-    number, cells = sample[start]
-    if all(side.isdecimal() for side in languages if side):
-        if not all(1 <= int(side) <= width for side in languages if side):
-            raise UserError(f"{file} has {width} columns, numbered from 1. Choose two with {flag('source')}.")
-        return start, width, (int(languages.source) - 1 if languages.source else None, int(languages.target) - 1)
+    if start:
+        warn_once(f"{file}: the text above line {sample[start][0]} is skipped as a title.")
+    if not all(side.isdecimal() for side in languages if side):
+        return start, width, _first_columns(sample[start:], width, languages, file)
+    if not all(1 <= int(side) <= width for side in languages if side):
+        raise UserError(f"{file} has {width} columns, numbered from 1. Choose two with {flag('source')}.")
+    return start, width, (int(languages.source) - 1 if languages.source else None, int(languages.target) - 1)
+
+
+def _first_columns(rows: list[Row], width: int, languages: Languages, file: File) -> Columns:
+    """For a table with no header of ours, unless it seems to have another header or a column of ids."""
+    (number, cells), both_flags = rows[0], f"{flag('source')} and {flag('target')}"
     names = [cell.strip() for cell in cells if cell.strip()]
     if _is_header(names, languages):
         require_columns(names, languages, f"{file}, line {number},")
-    elif all(re.fullmatch(r"\w+", name) for name in names) and any(" " in "".join(row) for _, row in sample[start:]):
-        warn_once(
-            f"{file}, line {number} ({', '.join(names)}) is read as a pair. "
-            f"If it is a header, name its columns with {flag('source')} and {flag('target')}."
-        )
     if not languages.source:
-        return start, width, (None, 0)
+        return None, 0
+    columns = [["".join(row[column : column + 1]).strip() for _, row in rows] for column in range(width)]
     # Spreadsheets keep the empty columns to the left of a table.
-    filled = [column for column in range(width) if any("".join(row[column : column + 1]) for _, row in sample[start:])]
+    filled = [index for index, column in enumerate(columns) if any(column)]
     source, target = filled[:2] if len(filled) >= 2 else (0, 1)
-    return start, width, (source, target)
+    if len(filled) > 2 and len(rows) > 1 and any(all(map(str.isdecimal, columns[i][1:])) for i in (source, target)):
+        raise UserError(
+            f"{file} has no header for {languages.source} and {languages.target}, and one of its first two columns "
+            f"holds only numbers. Give the names or numbers of the columns with {both_flags}."
+        )
+    warn_once(
+        f"{file} has no header for {languages.source} and {languages.target}, so its first pair is "
+        f"{columns[source][0][:40]!r} → {columns[target][0][:40]!r}. "
+        f"For other columns, give their names or numbers with {both_flags}."
+    )
+    return source, target
 
 
 def _find_header(rows: list[Row], languages: Languages, file: File) -> tuple[int, Columns] | None:
@@ -114,7 +129,10 @@ def _is_header(names: list[str], languages: Languages) -> bool:
     wanted = [name for name in (*languages, "source", "target") if name]
     is_partly_ours = any(means(name, want) for name in names for want in wanted) and " " not in "".join(names)
     codes = [name for name in names if (len(name) > 3 or not name.istitle()) and is_language(name)]
-    return is_partly_ours or len(set(codes)) >= 2
+    # As in "English sentence" and "German (DE)".
+    words = [re.findall(r"\w{4,}", name) for name in names]
+    mentions = [{i for i, cell in enumerate(words) if any(means(word, side) for word in cell)} for side in languages]
+    return is_partly_ours or len(set(codes)) >= 2 or (all(mentions) and mentions[0] != mentions[1])
 
 
 def _has_text(row: Row) -> bool:

@@ -1,8 +1,10 @@
 """Translation datasets of TensorFlow Datasets, stored as ArrayRecord so that reading needs no TensorFlow."""
 
+import contextlib
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 from xml.sax.saxutils import unescape
@@ -26,7 +28,7 @@ def read_tfds(reference: str, languages: Languages) -> Iterator[Pair]:
         raise UserError(f"{name} has no split {whole_split!r}. {suggest(whole_split, builder.info.splits)}")
     keys = list(builder.info.features.keys())
     source, target = require_columns(keys, languages, f"tfds:{name}")
-    # These splits come from SGML, which TFDS does not unescape.
+    # WMT's validation and test sets were made from SGML, and TFDS does not unescape them.
     is_escaped = name.startswith("wmt") and whole_split != "train"
 
     def text(record: dict[str, Any], column: int | None) -> str:
@@ -72,9 +74,10 @@ def _prepare(builder: Any, name: str, needs_tensorflow: bool) -> None:
     log.info(f"Preparing {name} in {builder.data_dir}. This happens once, and can take an hour.")
     manual_dir = os.path.join(builder.data_dir_root, "downloads", "manual")
     try:
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False, manual_dir=manual_dir)
-        )
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare(
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False, manual_dir=manual_dir)
+            )
     except Exception as error:  # Downloads, checksums and archives each fail in their own way.
         raise UserError(
             f"TFDS could not prepare {name}: {type(error).__name__}: {error}\n"
