@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformer.errors import UserError
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
+_HARMLESS = re.compile(r"\..*|logs|.*\.log")
 
 
 class Workdir:
@@ -67,16 +69,13 @@ class Workdir:
             )
 
     def require_ours(self) -> None:
-        """Refuses a folder that holds something else. A launcher's logs may be there before the run is."""
+        """Refuses a folder that holds something else. Hidden files and logs may be there before the run is."""
         if self.config_file.exists():
             self.read_config()
         elif self.path.exists():
             if not self.path.is_dir():
                 raise UserError(f"{self} is a file. The workdir must be a new or empty folder.")
-            names = [file.name for file in self.path.iterdir()]
-            others = sorted(name for name in names if name != "logs" and not name.startswith("."))
-            others = [name for name in others if not name.endswith(".log")]
-            if others and not self.config_file.exists():
+            if others := sorted(file.name for file in self.path.iterdir() if not _HARMLESS.fullmatch(file.name)):
                 raise UserError(f"{self} holds {others[0]} but is not a workdir. Name a new or empty folder.")
 
     @contextlib.contextmanager

@@ -59,7 +59,6 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, trust_code: bo
 def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Progress:
     step = TrainStep(config, data.vocabulary.size, mesh)
     with contextlib.ExitStack() as stack:
-        signals = StopSignals()
         checkpoints = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, config, data.vocabulary)))
         progress, items = checkpoints.resume(step.abstract_state.items()) or (Progress(), None)
         if is_finished(progress, config.train):
@@ -69,10 +68,8 @@ def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Pr
 
         loader = Loader(data.train, data.corpora, config.rows, config.data.row_length, config.seed)
         _introduce(config, step, loader, progress)
-        if not items and config.train.init_from:
-            parent = parent_weights(config, data.vocabulary, step.abstract_state.parameters)
-        else:
-            parent = None
+        is_child = config.train.init_from and not items
+        parent = parent_weights(config, data.vocabulary, step.abstract_state.parameters) if is_child else None
         update = memory.compile_if_it_fits(step)
         _record_start(config, workdir, data, step, progress)
 
@@ -86,7 +83,7 @@ def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Pr
             functools.partial(validate, config, data) if "valid" in data.held_out else None,
             checkpoints,
             stack.enter_context(contextlib.closing(Reporter(config.train, workdir, progress.step))),
-            stack.enter_context(signals),
+            stack.enter_context(StopSignals()),
         )
 
 
