@@ -49,7 +49,13 @@ def no_download(*arguments, **options):
 downloader._Downloader.download = no_download
 main()
 """
-WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; from transformer.cli.main import main; main()"
+WITHOUT_TENSORFLOW = """
+import sys
+from transformer.cli.main import run
+
+assert run(sys.argv[1:]) == 0
+assert "tensorflow" not in sys.modules
+"""
 
 
 def lines(pairs, side):
