@@ -24,7 +24,7 @@ def state_bytes(step: TrainStep) -> int:
 
 
 def step_bytes(step: TrainStep) -> int:
-    """The state, gradients, activations and logits on one device. The compiler's own figure may differ by a third."""
+    """The state, gradients, activations and logits on one device. The compiler may need up to twice this."""
     config, mesh, vocab_size = step.config, step.mesh.shape, step.blueprint.vocab_size
     model, (microbatches, rows, length) = config.model, step.batch_shape
     tokens, heads = rows // (mesh["data"] * mesh["fsdp"]) * length, model.num_heads // mesh["tensor"]
