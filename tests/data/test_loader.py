@@ -52,6 +52,13 @@ def test_packing_never_overflows_and_wastes_little(count):
     assert count < 20_000 or used.mean(1).max() >= 0.97 * 256
 
 
+def test_rows_are_full_when_neither_language_is_the_longer():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(8, 25, (20_000, 1)) + rng.integers(-3, 4, (20_000, 2))
+    pairs = TokenPairs(np.zeros(lengths.sum(), int), lengths, EOS)
+    assert max(Loader(pairs, [(20_000, 1)], 1, 256, seed=0).fill) >= 0.97
+
+
 def test_each_epoch_has_every_pair_once_in_new_company():
     loader = Loader(numbered_pairs(500), [(500, 1)], 1, 16, seed=0)
     first, second = epoch(loader, 0), epoch(loader, 1)

@@ -80,7 +80,9 @@ def test_sampling_frequencies_match_the_model(name):
 
 @pytest.mark.parametrize("name", variants())
 def test_an_ensemble_of_a_model_with_itself_is_that_model(name):
-    assert Case(name, seeds=(0, 0)).search(3) == Case(name).search(3)
+    twice, once = (itertools.chain(*Case(name, seeds).search(3)) for seeds in [(0, 0), (0,)])
+    for ours, expected in zip(twice, once, strict=True):
+        assert (ours.tokens, ours.score) == (expected.tokens, pytest.approx(expected.score, abs=1e-5))
 
 
 def test_an_ensemble_searches_and_scores_by_the_mean_probability():

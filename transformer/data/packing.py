@@ -13,7 +13,9 @@ def pack(lengths: Integer[np.ndarray, "pairs 2"], row_length: int) -> Int[np.nda
     First-fit is sequential and quadratic. So the pairs are dealt into lanes with the same mix of lengths, and NumPy
     packs many lanes in step. That takes linear time, and wastes at most one row in each lane.
     """
-    order = np.argsort(-lengths.max(axis=1).astype(np.int16), kind="stable")
+    # Ties are mixed, so that pairs longer on one side share a row with pairs longer on the other.
+    order = np.random.RandomState(0).permutation(len(lengths))
+    order = order[np.argsort(-lengths.max(axis=1).astype(np.int16)[order], kind="stable")]
     lanes = -(-len(order) // _LANE)
     dealt = np.pad(lengths[order].astype(np.int16), ((0, -len(order) % lanes), (0, 0))).reshape(-1, lanes, 2)
     groups = [
