@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 class Usage(NamedTuple):
     seconds: float
-    cpu_seconds: float
     gigabytes: float
 
 
@@ -21,4 +20,4 @@ def measure(*arguments: object) -> Usage:
     if status:
         sys.exit(f"Failed: {arguments}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return Usage(time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e9)
+    return Usage(time.monotonic() - start, usage.ru_maxrss * unit / 1e9)

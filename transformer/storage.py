@@ -13,8 +13,6 @@ from etils import epath
 # With TensorFlow installed, epath would import it to reach gs://, which takes seconds and ignores fsspec's settings.
 os.environ.setdefault("EPATH_USE_TF", "false")
 
-PARTIAL = ".partial"
-
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
@@ -35,7 +33,7 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a local path to write, which becomes `path` only if the block ends well."""
-    partial = Path(path).with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
         partial.replace(path)

@@ -61,7 +61,7 @@ class Flags:
             )
         for name in self.required:
             if not self.values[name].value:
-                raise UserError(f"{command} needs --{name}. {self.values[name].help.partition(';')[0]}")
+                raise UserError(f"{command} needs --{name}. {self.values[name].help}")
         return SimpleNamespace(**self.values.flag_values_dict(), overrides=overrides)
 
     def help_text(self, command: str, description: str) -> str:
@@ -69,6 +69,6 @@ class Flags:
         for name in self.values:
             flag = self.values[name]
             note = " Required." if name in self.required else f" Default: {flag.default}." if flag.default else ""
-            words = flag.help.partition(";\n")[0] + note
+            words = flag.help + note
             lines.append(textwrap.fill(words, 100, initial_indent=f"  --{name:<21}", subsequent_indent=" " * 25))
         return "\n".join(lines)

@@ -110,7 +110,7 @@ def _introduce(config: Config, step: TrainStep, loader: Loader, progress: Progre
     )
     if step.empty_rows:
         share = step.empty_rows / (config.rows + step.empty_rows)
-        log.info(f"{step.empty_rows} empty rows ({share:.0%} of the work) even out the devices and microbatches.")
+        log.info(f"To divide among devices and microbatches, it gets empty rows: {step.empty_rows}, or {share:.0%}.")
     if config.optimizer.schedule == "linear" and config.train.steps > config.optimizer.decay_steps:
         log.warning(f"The learning rate is 0 after optimizer.decay_steps={config.optimizer.decay_steps}.")
     log.info(f"Resuming after step {progress.step}. Compiling." if progress.step else "Compiling.")
