@@ -30,11 +30,20 @@ def test_blank_lines_stay_in_place(translator):
 
 
 def test_nbest_scores_equal_a_fresh_scoring(translator):
-    (found,) = translator.nbest(SOURCES[:1], 4)
-    assert len({one.text for one in found}) == 4
-    assert found[0].text == translator.translate(SOURCES[:1])[0]
-    for one, fresh in zip(found, translator.score([(SOURCES[0], one.text) for one in found]), strict=True):
-        assert (one.log_probability, len(one.pieces)) == pytest.approx(fresh, abs=1e-4)
+    found, vocabulary = translator.nbest(SOURCES, 4), translator.vocabulary
+    assert all(len({tuple(one.pieces) for one in hypotheses}) == 4 for hypotheses in found)
+    assert [hypotheses[0].text for hypotheses in found] == translator.translate(SOURCES)
+    # `score` takes text, so it sees the same tokens only where the model spelt it as the vocabulary does, and ended it.
+    comparable = [
+        (source, one)
+        for source, hypotheses in zip(SOURCES, found, strict=True)
+        for one in hypotheses
+        if one.pieces == [*vocabulary.pieces(*vocabulary.encode([one.text])), "</s>"] and len(one.pieces) <= 32
+    ]
+    assert len(comparable) > 20
+    scored = translator.score([(source, one.text) for source, one in comparable])
+    for (_, one), fresh in zip(comparable, scored, strict=True):
+        assert (one.log_probability, len(one.pieces)) == pytest.approx(tuple(fresh), abs=1e-4)
         assert one.score == pytest.approx(fresh.log_probability / ((5 + fresh.tokens) / 6) ** 0.6, abs=1e-4)
 
 

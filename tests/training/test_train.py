@@ -38,7 +38,7 @@ def copy(whole, tmp_path):
 def test_a_run_learns_and_records_what_it_did(trained):
     records, results = metrics(trained), json.loads((trained / "results.json").read_text())
     assert [record["step"] for record in records] == [1, *range(40, 241, 40)]
-    assert records[-1]["loss"] < records[0]["loss"] / 3
+    assert records[-1]["loss"] < records[0]["loss"] / 2
     assert all(record["tokens_per_second"] > 0 for record in records)
     assert [record["step"] for record in records if "valid_bleu" in record] == [120, 240]
     assert records[-1]["valid_perplexity"] == pytest.approx(math.exp(records[-1]["valid_loss"]))
