@@ -45,7 +45,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 
 # The TPU compiler exists only for Linux on x86-64.
 $(VENV)/.all: $(VENV)/.dev
-	$(INSTALL) --compile-bytecode --editable '.[dev,wmt$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]'
+	$(INSTALL) --compile-bytecode --editable '.[dev,notebooks,wmt$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]'
 	$(BIN)/pip install --quiet torch==2.13.0
 	@touch $@
 

@@ -1,9 +1,14 @@
-"""Time and peak memory of a command."""
+"""Time and peak memory: of a command, and of contenders that take turns."""
 
+import multiprocessing
 import os
+import resource
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 
@@ -19,5 +24,65 @@ def measure(*arguments: object) -> Usage:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {arguments}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Usage(time.monotonic() - start, usage.ru_maxrss * unit / 1e9)
+    return Usage(time.monotonic() - start, _gigabytes(usage))
+
+
+class Turns(NamedTuple):
+    """One contender's work a second in each round, and the peak memory of its process."""
+
+    rates: list[float]
+    gigabytes: float
+
+
+def alternate(contenders: dict[str, Callable[[], Iterator[float]]], rounds: int) -> dict[str, Turns]:
+    """Each contender lives in a process of its own, and they take turns, since a machine's speed drifts.
+
+    A contender is a generator. Its first turn warms up and is not timed. Each turn yields how much work it did.
+    """
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, contender in contenders.items():
+        print(f"Warming up {name}.", file=sys.stderr)
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=_serve, args=(contender, theirs), daemon=True).start()
+        theirs.close()
+        pipes[name].recv()
+    turns: dict[str, list[tuple[float, float]]] = {name: [] for name in pipes}
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            time.sleep(0.3)  # OpenMP's threads spin for 0.2 s after their last job.
+            pipe.send(None)
+            turns[name].append(pipe.recv())
+    return {name: Turns([rate for rate, _ in timed], timed[-1][1]) for name, timed in turns.items()}
+
+
+def ratio(ours: Turns, theirs: Turns) -> str:
+    """The median over rounds, and the range."""
+    ratios = [our / their for our, their in zip(ours.rates, theirs.rates, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def matrix_products(dtype: str) -> Iterator[float]:
+    """A contender that only multiplies large square matrices. Its rate, in FLOPs, is the limit for the others."""
+    import jax
+
+    size = 2048 if jax.default_backend() == "cpu" else 16384
+    matrix, multiply = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(lambda x: x @ x)
+    while True:
+        jax.block_until_ready([multiply(matrix) for _ in range(4)])
+        yield 4 * 2 * size**3
+
+
+def _serve(contender: Callable[[], Iterator[float]], pipe: Connection) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share a GPU.
+    start = time.perf_counter()
+    for work in contender():
+        pipe.send((work / (time.perf_counter() - start), _gigabytes(resource.getrusage(resource.RUSAGE_SELF))))
+        try:
+            pipe.recv()
+        except EOFError:
+            return
+        start = time.perf_counter()
+
+
+def _gigabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -12,10 +12,12 @@ from jax.sharding import NamedSharding
 
 import transformer
 from transformer.config.resolving import resolve
+from transformer.decoding.search import Rules
 from transformer.experiments.planning import plan
 from transformer.experiments.topologies import tpu_devices
+from transformer.inference import pool as pools
 from transformer.inference.ensemble import Ensemble
-from transformer.inference.searching import Request, lay_out, search_batch
+from transformer.inference.searching import Request, Shape, lay_out
 from transformer.model.blueprint import Blueprint
 from transformer.sharding.mesh import data_parallel_mesh
 from transformer.sharding.rules import partition
@@ -33,9 +35,12 @@ def compile_beam_search() -> int:
     config, mesh = resolve(transformer.load_config("base")), data_parallel_mesh(tpu_devices("v5e:2x2")[0])
     blueprint, rows = Blueprint.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"]))
     ensemble = Ensemble((blueprint.abstract_parameters(mesh),), (blueprint,), mesh).in_dtype("auto")
-    arrays = lay_out([Request([2] * 64, [], 114, 1)], config.decode.batch_size, config.decode)
+    requests = [Request([2] * 64, [], 114, 1)]
+    shape = Shape.of(requests, config.decode, is_roomy=True)
+    arrays = lay_out(requests, config.decode.batch_size, shape)
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rows), arrays)
-    return bytes_needed(search_batch.lower(ensemble, *shapes, 0, config.decode, 1, (0,), 1).compile())
+    start = pools.start.lower(ensemble, *shapes, 0, Rules(config.decode, 1, (0,)), shape.slots).compile()
+    return bytes_needed(pools.advance.lower(ensemble, start.out_info, 0).compile())
 
 
 print(f"Beam search of base on a v5e host: {compile_beam_search() / 1e9:.2f} GB a device", flush=True)

@@ -33,6 +33,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.steps = 100_000
     config.train.batch_tokens = 25_000
     config.train.label_smoothing = 0.1
+    config.train.fused_attention = True
     config.train.log_every = 100
     config.train.eval_every = 1500
     config.train.checkpoint_every = 1500  # Ten minutes on the paper's eight P100s.

@@ -132,3 +132,12 @@ def test_quickstart_ends_with_a_bleu_of_90_or_more(tmp_path):
     result = spawn("train", "--config=quickstart", f"--workdir={tmp_path}")
     label, score = result.out.splitlines()[-1].split()
     assert (label, float(score) >= 90, "toy" in result.err) == ("BLEU", True, True)
+
+
+def test_a_second_process_finds_what_the_first_compiled(trained, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    first, second = (spawn("translate", f"--workdir={trained}", stdin="The dog sees the cat.\n") for _ in range(2))
+    assert first.out == second.out
+    assert ["cache hit for 'jit_advance'" in run.err for run in (first, second)] == [False, True]

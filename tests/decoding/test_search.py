@@ -11,9 +11,9 @@ import pytest
 from scipy import special, stats
 
 from tests.support.configs import tiny
-from transformer.decoding.beam import beam_search
-from transformer.decoding.sampling import reshape_distribution, sample
-from transformer.decoding.search import Constraints
+from transformer.decoding.beam import Beam, top_k
+from transformer.decoding.sampling import Sample, reshape_distribution
+from transformer.decoding.search import Constraints, Rules
 
 VOCAB, LENGTH, EOS, BANNED = 4, 4, 1, (0,)
 
@@ -48,9 +48,18 @@ def constraints(limits, prefix=()):
     )
 
 
+def to_the_end(search, step):
+    def advance(carried):
+        search, state = carried
+        next_token, state = step(state, search.last, search.parents)
+        return search.advance(next_token), state
+
+    end, _ = jax.lax.while_loop(lambda carried: carried[0].is_alive.any(), advance, (search, search.parents))
+    return jax.device_get(end.found)
+
+
 def search(tables, limits, config, count=1, prefix=()):
-    state = jnp.zeros((len(tables), config.beam_size), int)
-    found = jax.device_get(beam_search(stepper(tables), state, constraints(limits, prefix), config, EOS, BANNED, count))
+    found = to_the_end(Beam.start(Rules(config, EOS, BANNED, count), constraints(limits, prefix)), stepper(tables))
     return [
         [(tuple(tokens[:length]), score) for tokens, length, _, score in zip(*row, strict=True) if score > -np.inf]
         for row in zip(*found, strict=True)
@@ -99,6 +108,15 @@ def test_a_longer_hypothesis_wins_once_the_penalty_applies():
     assert search(table, [4], settings(beam_size=2, alpha=1, length_penalty="power"))[0][0][0] == (2, 2, 2, EOS)
 
 
+@pytest.mark.parametrize(("size", "k"), [(5, 5), (1000, 1), (1001, 8), (4096, 16)])
+def test_the_top_found_by_blocks_is_the_sorted_one(size, k):
+    values = np.random.default_rng(0).normal(size=(20, size)).astype(np.float32)
+    values[0, -k:] += 10  # All in the last block, which may be short.
+    largest, places = top_k(jnp.asarray(values), k)
+    np.testing.assert_array_equal(places, np.argsort(-values)[:, :k])
+    np.testing.assert_array_equal(largest, -np.sort(-values)[:, :k])
+
+
 def reshaped(log_p, temperature, top_k, top_p):
     """By sorting, as the definitions read."""
     p = np.exp(log_p / temperature)
@@ -121,9 +139,7 @@ def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
         settings(temperature=temperature, top_k=top_k, top_p=top_p),
         jax.random.split(jax.random.key(0), draws),
     )
-    found = jax.device_get(
-        sample(step, jnp.zeros((draws, 1), int), constraints([3] * draws), config, EOS, BANNED, keys)
-    )
+    found = to_the_end(Sample.start(Rules(config, EOS, BANNED), constraints([3] * draws), keys), step)
     samples = [tuple(tokens[:length].tolist()) for [tokens], [length] in zip(found.tokens, found.lengths, strict=True)]
     allowed = np.where(np.arange(VOCAB) == 0, -np.inf, table)
     expected = {

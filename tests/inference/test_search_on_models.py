@@ -11,7 +11,7 @@ from scipy import special, stats
 from tests.support.configs import tiny
 from tests.support.models import EOS, VARIANTS, log_probabilities, one_a_row, random_model
 from transformer.data.batch import TokenPairs
-from transformer.inference import scoring
+from transformer.inference import scoring, searching
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.loading import local_mesh
 from transformer.inference.searching import Request, search
@@ -90,3 +90,27 @@ def test_an_ensemble_searches_and_scores_by_the_mean_probability():
     assert_exhaustive(case, "gnmt")
     expected = [truth[output] for truth in case.truth for output in OUTPUTS]
     np.testing.assert_allclose(scoring.log_probabilities(case.ensemble, case.pairs), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"beam_size": 3, "alpha": 2}, {"strategy": "sample"}])
+def test_sharing_rows_and_running_out_of_cache_change_no_result(settings, monkeypatch):
+    ensemble, rng = Case("paper").ensemble, np.random.default_rng(0)
+    sources = [[*rng.integers(2, 4, rng.integers(0, 9)).tolist(), EOS] for _ in range(32)]
+    requests = [Request(source, [3] * (line % 3), 3 + line % 11, line) for line, source in enumerate(sources)]
+
+    def found(batch_size):
+        config, done = dataclasses.replace(tiny().decode, batch_size=batch_size, **settings), []
+        hypotheses = search(ensemble, VOCABULARY, requests, config, 1, done.append)
+        assert sum(done) == len(requests)
+        return [(best.tokens, pytest.approx(best.score, abs=1e-4)) for (best,) in hypotheses]
+
+    all_at_once, passes, shape_of = found(32), [], searching.Shape.of
+
+    def cramped(requests, config, is_roomy):
+        passes.append(len(requests))
+        shape = shape_of(requests, config, is_roomy)
+        return shape if is_roomy else shape._replace(slots=config.beam_size + 1)
+
+    monkeypatch.setattr(searching.Shape, "of", cramped)
+    assert found(8) == all_at_once
+    assert 0 < passes[1] < passes[0]

@@ -12,7 +12,7 @@ from tests.support.models import VARIANTS, log_probabilities, one_a_row, random_
 from transformer.config.resolving import resolve
 from transformer.model.attention import AdditiveAttention, DotProductAttention
 from transformer.model.blueprint import Blueprint
-from transformer.model.incremental import IncrementalDecoder
+from transformer.model.incremental import decode_step, start_decoding
 from transformer.model.positions import rotate, sinusoids
 
 LENGTHS = [(3, 5), (6, 2), (2, 4)]
@@ -59,16 +59,18 @@ def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
 
     @jax.jit
     def cached(parameters, batch):
-        decoder = IncrementalDecoder(blueprint.bind(parameters), batch.source, 3, 2, 5)
+        # Five steps of two beams fit in seven slots only if those of abandoned hypotheses are used again.
+        start = start_decoding(blueprint.bind(parameters), batch.source, 3, 2, 7)
 
         def advance(state, position):
             # The true sentence hops between the two beams, and a wrong token takes the other.
             is_true = jnp.arange(2) == position % 2
             tokens = jnp.where(is_true, batch.target.tokens[:, position, None], 4)
-            output, state = decoder.step(state, tokens, jnp.broadcast_to(jnp.array([1, 0]), (3, 2)))
+            parents, positions = jnp.full((3, 2), (position + 1) % 2), jnp.full(3, position)
+            output, state = decode_step(blueprint.bind(parameters), state, tokens, parents, positions)
             return state, output[:, position % 2]
 
-        return jax.lax.scan(advance, decoder.initial_state, jnp.arange(5))[1].swapaxes(0, 1)
+        return jax.lax.scan(advance, start, jnp.arange(5))[1].swapaxes(0, 1)
 
     is_real = batch.target.segments[:, :5] > 0
     np.testing.assert_allclose(cached(parameters, batch)[is_real], alone[:, :5][is_real], atol=2e-5)

@@ -1,10 +1,16 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
 from tests.support.configs import tiny
 from tests.support.models import log_probabilities, one_a_row, random_model, random_pairs
+from transformer.runs.metrics import read_metrics
+from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import make_mesh
+from transformer.training import estimates
+from transformer.training.reporting import Reporter
 from transformer.training.step import TrainStep
 
 
@@ -47,3 +53,41 @@ def test_the_state_is_donated_and_the_step_lowers_for_accelerators():
     assert all(argument.donated for argument in donated)
     for platform in ("cuda", "tpu"):
         assert "bf16" in step.lower(platform).as_text()
+
+
+def on_accelerator(platform, kind, **overrides):
+    config = tiny(data__row_length=128, train__batch_tokens=256, **overrides)
+    device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability="9.0" * (platform == "gpu"))
+    return TrainStep(config, 11, make_mesh(config.mesh, config.model), device)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"train__remat": True}, {"train__fused_attention": False}])
+def test_the_step_lowers_for_cuda_with_cudnns_attention(overrides, monkeypatch):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+    program = on_accelerator("gpu", "NVIDIA H100 80GB HBM3", **overrides).lower("cuda").as_text()
+    assert ("fmhaScaleBiasSoftmaxBackward" in program) == overrides.get("train__fused_attention", True)
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "teraflops"),
+    [
+        ("gpu", "NVIDIA H100 80GB HBM3", 989),
+        ("gpu", "NVIDIA H100 PCIe", 756),
+        ("tpu", "TPU v5 lite", 197),
+        ("tpu", "TPU v5", 459),
+    ],
+)
+def test_the_log_shows_model_flops_utilisation_on_known_accelerators(platform, kind, teraflops, tmp_path, capsys):
+    step = on_accelerator(platform, kind)
+    reporter, metrics = (
+        Reporter(step.config.train, Workdir(tmp_path), 0, estimates.peak_speed(step)),
+        {"loss": 1, "tokens": 200},
+    )
+    reporter.step_done(1, metrics)
+    reporter.log(1, metrics, {})
+    reporter.close()
+    (logged,) = read_metrics(Workdir(tmp_path))
+    flops = logged["tokens_per_second"] * estimates.flops_per_step(step.config, 11) / 256
+    assert logged["mfu"] == pytest.approx(flops / (teraflops * 1e12))
+    assert "MFU" in capsys.readouterr().err
+    assert estimates.peak_speed(on_accelerator("gpu", "NVIDIA L40S")) is None

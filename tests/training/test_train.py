@@ -194,3 +194,20 @@ def test_fine_tuning_takes_the_model_and_the_vocabulary_from_its_parent(trained,
     shutil.rmtree(parent)
     assert transformer.train(config, tmp_path / "child")["step"] == 1
     assert "--config.train.init_from=WORKDIR" in refusal("train", "--config=finetune", f"--workdir={tmp_path}/none")
+
+
+def test_a_config_key_writes_a_trace_of_the_step(tmp_path):
+    transformer.train(tiny_config(train__profile_steps=2), tmp_path)
+    (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    lines = [line for plane in jax.profiler.ProfileData.from_file(str(trace)).planes for line in plane.lines]
+    assert (
+        len(
+            {
+                dict(e.stats)["run_id"]
+                for line in lines
+                for e in line.events
+                if ("hlo_module", "jit_update") in list(e.stats)
+            }
+        )
+        == 2
+    )

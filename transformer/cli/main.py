@@ -1,6 +1,7 @@
 """`transformer COMMAND`."""
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -15,6 +16,7 @@ COMMANDS = ("train", "prepare", "translate", "generate", "score", "evaluate", "b
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # Importing and tracing make a million objects, and few of them are garbage.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
@@ -24,6 +26,7 @@ def main() -> NoReturn:
             stream.flush()
         except OSError:  # Python would try again at exit, complain, and change the status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # Spares a last look at all those objects.
     sys.exit(status)
 
 

@@ -91,10 +91,12 @@ class TrainConfig:
     batch_tokens: Positive
     microbatches: Positive = 1
     remat: bool = False
+    fused_attention: bool = False
     label_smoothing: Fraction
     log_every: Positive
     eval_every: Positive
     checkpoint_every: Positive
+    profile_steps: Count = 0
     patience: Count = 0
     init_from: str = ""
 

@@ -1,14 +1,20 @@
-"""Beam search as one loop that `jax.jit` can compile."""
+"""Beam search.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Each step keeps the `beam_size` likeliest extensions of the hypotheses alive, and those that end leave the beam. So a
+beam of 1 is greedy, and one as wide as the search space is exhaustive.
+"""
+
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config.schema import DecodeConfig
-from transformer.decoding.search import Constraints, Hypotheses, Step, allowed_only
+from transformer.decoding.search import Constraints, Hypotheses, Rules
+
+_BLOCK = 32
 
 
 def length_penalty(length: Int[Array, "*shape"], config: DecodeConfig) -> Float[Array, "*shape"]:
@@ -16,63 +22,83 @@ def length_penalty(length: Int[Array, "*shape"], config: DecodeConfig) -> Float[
     return ((5 + length) / 6 if config.length_penalty == "gnmt" else length * 1.0) ** config.alpha
 
 
-class _Beam(NamedTuple):
-    position: Int[Array, ""]
+class Beam(struct.PyTreeNode):
+    rules: Rules = struct.field(pytree_node=False)
+    constraints: Constraints
+    positions: Int[Array, " batch"]
     tokens: Int[Array, "batch beams length"]
     last: Int[Array, "batch beams"]
     parents: Int[Array, "batch beams"]
     log_probabilities: Float[Array, "batch beams"]  # -inf where no hypothesis is alive.
-    finished: Hypotheses
-    state: Any
+    found: Hypotheses
 
+    @classmethod
+    def start(cls, rules: Rules, constraints: Constraints) -> Self:
+        (batch, length), beams = constraints.prefixes.shape, rules.config.beam_size
+        nothing = jnp.full((batch, rules.nbest), -jnp.inf, jnp.float32)
+        is_root = (jnp.arange(beams) == 0) & (constraints.limits[:, None] > 0)
+        return cls(
+            rules,
+            constraints,
+            positions=jnp.zeros(batch, int),
+            tokens=jnp.zeros((batch, beams, length), int),
+            last=jnp.full((batch, beams), rules.eos, int),
+            parents=jnp.zeros((batch, beams), int),
+            log_probabilities=jnp.where(is_root, jnp.float32(0), -jnp.inf),
+            found=Hypotheses(jnp.zeros((*nothing.shape, length), int), jnp.zeros(nothing.shape, int), nothing, nothing),
+        )
 
-def beam_search(
-    step: Step,
-    state: Any,
-    constraints: Constraints,
-    config: DecodeConfig,
-    eos: int,
-    banned: Sequence[int] = (),
-    count: int = 1,
-) -> Hypotheses:
-    """The `count` best hypotheses of each sentence.
+    @property
+    def is_alive(self) -> Bool[Array, " batch"]:
+        return (self.log_probabilities > -jnp.inf).any(axis=1)
 
-    Each step keeps the `beam_size` likeliest extensions of those alive, and the ones that end leave the beam. So a beam
-    of 1 is greedy, and one as wide as the search space is exhaustive.
-    """
-    (batch, length), beams = constraints.prefixes.shape, config.beam_size
-    limits = constraints.limits[:, None]
-
-    def advance(beam: _Beam) -> _Beam:
-        next_token, state = step(beam.state, beam.last, beam.parents)
-        next_token = allowed_only(next_token, constraints.prefixes[:, beam.position], banned)
-        extensions = (beam.log_probabilities[..., None] + next_token).reshape(batch, -1)
-        log_probabilities, chosen = jax.lax.top_k(extensions, beams)
+    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> Self:
+        config, limits = self.rules.config, self.constraints.limits[:, None]
+        log_probabilities, chosen = self._likeliest(self.log_probabilities[..., None] + next_token)
         parents, last = jnp.divmod(chosen, next_token.shape[-1])
-        tokens = _take(beam.tokens, parents).at[:, :, beam.position].set(last)
+        is_here = jnp.arange(self.tokens.shape[-1]) == self.positions[:, None, None]
+        tokens = jnp.where(is_here, last[..., None], _take(self.tokens, parents))
 
-        lengths = jnp.full_like(last, beam.position + 1)
-        ends = (last == eos) | (lengths >= limits)
+        lengths = jnp.broadcast_to(self.positions[:, None] + 1, last.shape)
+        ends = (last == self.rules.eos) | (lengths >= limits)
         scores = jnp.where(ends, log_probabilities / length_penalty(lengths, config), -jnp.inf)
-        finished = _best_of(beam.finished, Hypotheses(tokens, lengths, log_probabilities, scores))
+        # A row that has finished is still stepped, and what it then computes must not count.
+        scores = jnp.where(self.is_alive[:, None], scores, -jnp.inf)
+        found = _best_of(self.found, Hypotheses(tokens, lengths, log_probabilities, scores))
 
         # A log-probability only falls and the penalty only grows, so this is the best score still within reach.
         hopes = log_probabilities / length_penalty(limits, config)
-        is_alive = ~ends & (hopes > finished.scores[:, -1:])
-        alive = jnp.where(is_alive, log_probabilities, -jnp.inf)
-        return _Beam(beam.position + 1, tokens, last, parents, alive, finished, state)
+        alive = jnp.where(~ends & (hopes > found.scores[:, -1:]), log_probabilities, -jnp.inf)
+        return self.replace(
+            positions=self.positions + self.is_alive,
+            tokens=tokens,
+            last=last,
+            parents=parents,
+            log_probabilities=alive,
+            found=found,
+        )
 
-    nothing = jnp.full((batch, count), -jnp.inf, jnp.float32)
-    start = _Beam(
-        position=jnp.int32(0),
-        tokens=jnp.zeros((batch, beams, length), int),
-        last=jnp.full((batch, beams), eos, int),
-        parents=jnp.zeros((batch, beams), int),
-        log_probabilities=jnp.where((jnp.arange(beams) == 0) & (limits > 0), jnp.float32(0), -jnp.inf),
-        finished=Hypotheses(jnp.zeros((batch, count, length), int), jnp.zeros((batch, count), int), nothing, nothing),
-        state=state,
-    )
-    return jax.lax.while_loop(lambda beam: (beam.log_probabilities > -jnp.inf).any(), advance, start).finished
+    def _likeliest(self, extensions: Float[Array, "batch beams vocab"]) -> tuple[Array, Array]:
+        """The best allowed extensions and their flat indices. Ruling out a few is cheaper than masking them all."""
+        _, beams, vocab_size = extensions.shape
+        extensions, banned = extensions.reshape(len(extensions), -1), self.rules.banned
+        values, indices = top_k(extensions, beams * (1 + len(banned)))
+        is_banned = jnp.isin(indices % vocab_size, jnp.array(banned, int))
+        values, best = jax.lax.top_k(jnp.where(is_banned, -jnp.inf, values), beams)
+        forced = self.constraints.forced_at(self.positions)[:, None]
+        chosen = jnp.where(forced >= 0, jnp.arange(beams) * vocab_size + forced, _take(indices, best))
+        return jnp.where(forced >= 0, _take(extensions, chosen), values), chosen
+
+
+def top_k(values: Float[Array, "batch size"], k: int) -> tuple[Float[Array, "batch k"], Int[Array, "batch k"]]:
+    """As `jax.lax.top_k`, with little to sort: the k largest values lie in the k blocks with the largest peaks."""
+    batch, size = values.shape
+    if size <= k * _BLOCK:
+        return tuple(jax.lax.top_k(values, k))
+    blocks = jnp.pad(values, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf).reshape(batch, -1, _BLOCK)
+    _, best_blocks = jax.lax.top_k(blocks.max(axis=-1), k)
+    largest, places = jax.lax.top_k(_take(blocks, best_blocks).reshape(batch, -1), k)
+    return largest, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, size - 1)
 
 
 def _best_of(old: Hypotheses, new: Hypotheses) -> Hypotheses:

@@ -1,14 +1,14 @@
 """Ancestral sampling with a temperature, top-k and top-p."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from transformer.config.schema import DecodeConfig
-from transformer.decoding.search import Constraints, Hypotheses, Step, allowed_only
+from transformer.decoding.search import Constraints, Hypotheses, Rules
 
 
 def reshape_distribution(
@@ -38,49 +38,54 @@ def _nucleus(probabilities: Float[Array, "*batch vocab"], mass: float) -> Bool[A
     return bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
 
 
-class _Draft(NamedTuple):
-    position: Int[Array, ""]
+class Sample(struct.PyTreeNode):
+    """One sample a row, drawn with that row's own key. Its score is the model's log-probability, before reshaping."""
+
+    rules: Rules = struct.field(pytree_node=False)
+    constraints: Constraints
+    keys: UInt32[Array, "batch words"]
+    positions: Int[Array, " batch"]
     tokens: Int[Array, "batch length"]
-    last: Int[Array, " batch"]
-    lengths: Int[Array, " batch"]
+    last: Int[Array, "batch 1"]
     log_probabilities: Float[Array, " batch"]
     is_alive: Bool[Array, " batch"]
-    state: Any
 
+    @classmethod
+    def start(cls, rules: Rules, constraints: Constraints, keys: Key[Array, " batch"]) -> Self:
+        batch, length = constraints.prefixes.shape
+        return cls(
+            rules,
+            constraints,
+            jax.random.key_data(keys),
+            positions=jnp.zeros(batch, int),
+            tokens=jnp.zeros((batch, length), int),
+            last=jnp.full((batch, 1), rules.eos, int),
+            log_probabilities=jnp.zeros(batch),
+            is_alive=constraints.limits > 0,
+        )
 
-def sample(
-    step: Step,
-    state: Any,
-    constraints: Constraints,
-    config: DecodeConfig,
-    eos: int,
-    banned: Sequence[int],
-    keys: Key[Array, " batch"],
-) -> Hypotheses:
-    """One sample a row, drawn with that row's own key. Its score is the model's log-probability, before reshaping."""
-    batch, length = constraints.prefixes.shape
+    @property
+    def parents(self) -> Int[Array, "batch 1"]:
+        return jnp.zeros_like(self.last)
 
-    def advance(draft: _Draft) -> _Draft:
-        next_token, state = step(draft.state, draft.last[:, None], jnp.zeros((batch, 1), int))
-        next_token = allowed_only(next_token, constraints.prefixes[:, draft.position], banned)[:, 0]
+    @property
+    def found(self) -> Hypotheses:
+        log_probabilities = self.log_probabilities[:, None]
+        return Hypotheses(self.tokens[:, None], self.positions[:, None], log_probabilities, log_probabilities)
+
+    def advance(self, next_token: Float[Array, "batch 1 vocab"]) -> Self:
+        next_token, forced = next_token[:, 0], self.constraints.forced_at(self.positions)
+        allowed = next_token.at[:, jnp.array(self.rules.banned, int)].set(-jnp.inf)
+        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)
         # One uniform number a row and the inverse CDF, where `categorical` would draw a number for every token.
-        draw = jax.vmap(lambda key, p: jax.random.choice(jax.random.fold_in(key, draft.position), len(p), p=p))
-        last = draw(keys, jax.nn.softmax(reshape_distribution(next_token, config)))
-        gained = jnp.where(draft.is_alive, next_token[jnp.arange(batch), last], 0)
-        lengths = draft.lengths + draft.is_alive
-        is_alive = draft.is_alive & (last != eos) & (lengths < constraints.limits)
-        tokens = draft.tokens.at[:, draft.position].set(last)
-        return _Draft(draft.position + 1, tokens, last, lengths, draft.log_probabilities + gained, is_alive, state)
-
-    start = _Draft(
-        position=jnp.int32(0),
-        tokens=jnp.zeros((batch, length), int),
-        last=jnp.full(batch, eos, int),
-        lengths=jnp.zeros(batch, int),
-        log_probabilities=jnp.zeros(batch),
-        is_alive=constraints.limits > 0,
-        state=state,
-    )
-    end = jax.lax.while_loop(lambda draft: draft.is_alive.any(), advance, start)
-    log_probabilities = end.log_probabilities[:, None]
-    return Hypotheses(end.tokens[:, None], end.lengths[:, None], log_probabilities, log_probabilities)
+        draw = jax.vmap(lambda key, p: jax.random.choice(key, len(p), p=p))
+        drawn = draw(keys, jax.nn.softmax(reshape_distribution(allowed, self.rules.config)))
+        last = jnp.where(forced >= 0, forced, drawn)
+        rows, positions = jnp.arange(len(last)), self.positions + self.is_alive
+        return self.replace(
+            positions=positions,
+            tokens=self.tokens.at[rows, self.positions].set(last, mode="drop"),
+            last=last[:, None],
+            log_probabilities=self.log_probabilities + jnp.where(self.is_alive, next_token[rows, last], 0),
+            is_alive=self.is_alive & (last != self.rules.eos) & (positions < self.constraints.limits),
+        )

@@ -1,14 +1,25 @@
-"""What the searches take and give."""
+"""What the searches take and give.
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+A search is a state that `advance` moves on by one token, given the log-probabilities of what may follow `last`. Every
+array in it has one row for each sentence, and rows never meet. So sentences may be at different positions, and a
+finished one may give its row to another.
+"""
+
+from typing import NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-# step(state, tokens [batch, beams], parents [batch, beams]) -> (log-probabilities [batch, beams, vocab], state).
-# Each token extends the hypothesis that its parent held after the last step. A search starts from the end token.
-Step = Callable[[Any, Array, Array], tuple[Array, Any]]
+from transformer.config.schema import DecodeConfig
+
+
+class Rules(NamedTuple):
+    """What holds for all sentences. A search starts from the end token, and keeps its `nbest` best hypotheses."""
+
+    config: DecodeConfig
+    eos: int
+    banned: tuple[int, ...] = ()
+    nbest: int = 1
 
 
 class Constraints(NamedTuple):
@@ -16,6 +27,9 @@ class Constraints(NamedTuple):
 
     limits: Int[Array, " batch"]
     prefixes: Int[Array, "batch length"]
+
+    def forced_at(self, positions: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return jnp.take_along_axis(self.prefixes, positions[:, None], axis=1, mode="clip")[:, 0]
 
 
 class Hypotheses(NamedTuple):
@@ -27,10 +41,17 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch count"]
 
 
-def allowed_only(
-    log_probabilities: Float[Array, "batch beams vocab"], forced: Int[Array, " batch"], banned: Sequence[int]
-) -> Float[Array, "batch beams vocab"]:
-    """Rules out banned tokens, and all but the forced one. The others keep the probability that the model gave them."""
-    vocabulary, forced = jnp.arange(log_probabilities.shape[-1]), forced[:, None, None]
-    is_free = ~jnp.isin(vocabulary, jnp.array(banned, int))
-    return jnp.where(jnp.where(forced >= 0, vocabulary == forced, is_free), log_probabilities, -jnp.inf)
+class Search(Protocol):
+    """`last[i, j]` stands at `positions[i]`, and extends the hypothesis that was in place `parents[i, j]`."""
+
+    @property
+    def last(self) -> Int[Array, "batch beams"]: ...
+    @property
+    def parents(self) -> Int[Array, "batch beams"]: ...
+    @property
+    def positions(self) -> Int[Array, " batch"]: ...
+    @property
+    def is_alive(self) -> Bool[Array, " batch"]: ...
+    @property
+    def found(self) -> Hypotheses: ...
+    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> Self: ...

@@ -16,6 +16,7 @@ from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.weights import load_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import data_parallel_mesh
+from transformer.sharding.runtime import keep_compiled_programs
 
 Location = str | os.PathLike[str]
 
@@ -36,6 +37,7 @@ def load(
     if not workdirs:
         raise UserError("Name at least one workdir.")
     configs, vocabularies = [run.read_config() for run in workdirs], [run.read_vocabulary() for run in workdirs]
+    keep_compiled_programs()
     mesh, blueprints, parameters = local_mesh(), [], []
     for run, config, vocabulary in zip(workdirs, configs, vocabularies, strict=True):
         run.require_trust(config, trust_code)

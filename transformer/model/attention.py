@@ -1,14 +1,15 @@
 """Section 3.2: attention."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from transformer.config.schema import ModelConfig
 from transformer.kernels.attention import attend, masked_softmax
+from transformer.kernels.fused_attention import Kernel, attend_fused
 from transformer.kernels.mask import Mask
 from transformer.model.blocks import Dropout, Linear
 from transformer.model.own_code import import_module_class
@@ -28,12 +29,15 @@ class DotProductAttention(nnx.Module):
 
     def __init__(self, config: ModelConfig, role: Role, *, rngs: nnx.Rngs) -> None:
         self.scale = config.d_k**-0.5 if config.attention == "scaled_dot" else 1.0
+        self.fused_kernel: Kernel | None = None
         self.dropout = Dropout(config.attention_dropout, rngs=rngs)
 
     def __call__(
         self, q: Queries, k: Keys, v: Values, mask: Mask, query_positions: Array, key_positions: Array
     ) -> OutputAndWeights:
-        return attend(q, k, v, mask, self.scale, self.dropout)
+        output, weights = attend(q, k, v, mask, self.scale, self.dropout)
+        # The compiler drops whichever results go unused.
+        return attend_fused(self.fused_kernel, q, k, v, mask, self.scale) if self.fused_kernel else output, weights
 
 
 class AdditiveAttention(nnx.Module):
@@ -52,6 +56,18 @@ class AdditiveAttention(nnx.Module):
 
 
 _SCORES = {"scaled_dot": DotProductAttention, "dot": DotProductAttention, "additive": AdditiveAttention}
+
+
+class KeyValueCache(NamedTuple):
+    """What attention remembers between the steps of decoding, and the slots that this step's tokens take."""
+
+    keys: Keys
+    values: Values
+    slots: Int[Array, "batch beams"]
+
+    def written(self, keys: Array, values: Array) -> "KeyValueCache":
+        write = jax.vmap(lambda stored, slots, new: stored.at[:, slots].set(new, unique_indices=True))
+        return self._replace(keys=write(self.keys, self.slots, keys), values=write(self.values, self.slots, values))
 
 
 class MultiHeadAttention(nnx.Module):
@@ -73,42 +89,19 @@ class MultiHeadAttention(nnx.Module):
     ) -> Float[Array, "batch queries d_model"]:
         q = self._split_heads(self.query(x))
         if self.cache is not None and self.role == "cross":
-            k, v = self.cache.keys[...], self.cache.values[...]
+            k, v, _ = self.cache
         else:
-            k, v = self._keys_and_values(memory)
+            k, v = self.keys_and_values(memory)
         if self.config.positions == "rotary" and self.role != "cross":
             q, k = rotate(q, mask.query_positions), rotate(k, mask.query_positions)
         if self.cache is not None and self.role == "decoder":
-            k, v = self.cache.append(k, v)
+            k, v, _ = self.cache = self.cache.written(k, v)
         heads, _ = self.attention(q, k, v, mask, mask.query_positions, mask.key_positions)
         return self.output(heads.astype(x.dtype).swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
-    def start_cache(self, memory: Float[Array, "batch length d_model"], slots: int) -> None:
-        """Cross-attention projects the source once. Self-attention makes room for `slots` target tokens."""
-        if self.role == "cross":
-            self.cache = KeyValueCache(*self._keys_and_values(memory))
-        elif self.role == "decoder":
-            shape = (len(memory), self.config.num_heads, slots)
-            depths = (self.config.d_k, self.config.d_v)
-            self.cache = KeyValueCache(*(jnp.zeros((*shape, depth), memory.dtype) for depth in depths))
-
-    def _keys_and_values(self, memory: Array) -> tuple[Array, Array]:
+    def keys_and_values(self, memory: Float[Array, "batch length d_model"]) -> tuple[Keys, Values]:
         return self._split_heads(self.key(memory)), self._split_heads(self.value(memory))
 
     def _split_heads(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch heads length depth"]:
         heads = x.reshape(*x.shape[:2], self.config.num_heads, -1).swapaxes(1, 2)
         return constrain(heads, "batch", "heads", None, None)
-
-
-class KeyValueCache(nnx.Module):
-    """What attention remembers between the steps of decoding."""
-
-    def __init__(self, keys: Keys, values: Values) -> None:
-        self.keys, self.values = nnx.Cache(keys), nnx.Cache(values)
-        self.used: nnx.Cache[Int[ArrayLike, ""]] = nnx.Cache(jnp.int32(0))
-
-    def append(self, keys: Array, values: Array) -> tuple[Keys, Values]:
-        for stored, new in ((self.keys, keys), (self.values, values)):
-            stored.set_value(jax.lax.dynamic_update_slice_in_dim(stored.get_value(), new, self.used[...], axis=2))
-        self.used.set_value(self.used[...] + keys.shape[2])
-        return self.keys[...], self.values[...]

@@ -8,13 +8,14 @@ from jaxtyping import Array, ArrayLike, Float
 from transformer.kernels.dropout import dropout
 
 LAYER_NORM_EPSILON = 1e-6
+_xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=1)  # Traced once for each shape.
 
 
 class Linear(nnx.Module):
     """xW, or xW + b. `axes` names the two axes of W for the sharding rules."""
 
     def __init__(self, inputs: int, outputs: int, axes: tuple[str, str], *, bias: bool = False, rngs: nnx.Rngs) -> None:
-        self.kernel = nnx.Param(nnx.initializers.xavier_uniform()(rngs.params(), (inputs, outputs)), axes=axes)
+        self.kernel = nnx.Param(_xavier(rngs.params(), (inputs, outputs)), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from transformer.config.schema import Config, Dtype, ModelConfig
 from transformer.model.transformer import Transformer
@@ -53,10 +53,11 @@ class Blueprint:
         self,
         parameters: Parameters,
         dropout_key: PRNGKeyArray | None = None,
-        first_row: ArrayLike = 0,
-        remat: bool = False,
+        **attributes: Any,
     ) -> Transformer:
         """The model with these parameters, with dropout if given a key. Call it under `jax.jit`.
+
+        `attributes` are set on every module that has them: `first_row`, `remat` and `fused_kernel`.
 
         The modules are built afresh and the compiler drops their unused initial values. So a researcher's module may
         hold constants and random streams, and nothing but parameters is ever passed around or saved.
@@ -64,14 +65,26 @@ class Blueprint:
         model = self._build(dropout_key)
         for name, variable in _variables(model).items():
             variable.set_value(parameters[name])
-        model.set_attributes(
-            deterministic=dropout_key is None, first_row=first_row, remat=remat, raise_if_not_found=False
-        )
+        model.set_attributes(deterministic=dropout_key is None, raise_if_not_found=False, **attributes)
         return model
 
     def _build(self, dropout_key: PRNGKeyArray | None = None) -> Transformer:
-        rngs = nnx.Rngs(self.seed, params=self.seed, dropout=0 if dropout_key is None else dropout_key)
+        rngs = nnx.Rngs(self.seed)
+        rngs.params = _Stream(self.seed, tag="params")
+        rngs.dropout = _Stream(0 if dropout_key is None else dropout_key, tag="dropout")
         return Transformer(self.config, self.vocab_size, self.max_length, rngs=rngs)
+
+
+class _Stream(nnx.RngStream):
+    """Gives the same keys as its parent, whose way of counting makes tracing quadratic in the number of layers."""
+
+    def __call__(self) -> PRNGKeyArray:
+        key, count = _next_key(self.key.get_value(), self.count.get_value())
+        self.count.set_value(count)
+        return key
+
+
+_next_key = jax.jit(lambda key, count: (jax.random.fold_in(key, count), count + 1))
 
 
 def _variables(model: Transformer) -> dict[str, nnx.Variable]:

@@ -15,6 +15,7 @@ from transformer.sharding.rules import constrain
 class Embedding(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, *, rngs: nnx.Rngs) -> None:
         self.config = config
+        self.dtype = jnp.bfloat16 if config.dtype == "bfloat16" else jnp.float32
         initialise = nnx.initializers.normal(config.d_model**-0.5)
         self.table = nnx.Param(initialise(rngs.params(), (vocab_size, config.d_model)), axes=("vocab", "embed"))
         if config.positions == "learned":
@@ -29,8 +30,7 @@ class Embedding(nnx.Module):
             x += sinusoids(positions, self.config.d_model)
         elif self.config.positions == "learned":
             x += self.positions[...][positions]
-        dtype = jnp.bfloat16 if self.config.dtype == "bfloat16" else jnp.float32
-        return self.dropout(constrain(x.astype(dtype), "batch", None, None))
+        return self.dropout(constrain(x.astype(self.dtype), "batch", None, None))
 
     def logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         return jnp.einsum("...d,vd->...v", x, self.table[...].astype(x.dtype), preferred_element_type=jnp.float32)

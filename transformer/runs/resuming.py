@@ -10,7 +10,7 @@ from transformer.runs.workdir import Workdir
 _FREE = (
     "decode.",
     "mesh.",
-    *(f"train.{key}" for key in ("steps", "microbatches", "remat", "patience")),
+    *(f"train.{key}" for key in ("steps", "microbatches", "remat", "fused_attention", "profile_steps", "patience")),
     *(f"train.{key}_every" for key in ("log", "eval", "checkpoint")),
     # These say where the data lies. Its content is compared by hash.
     *(f"data.{key}" for key in ("root", "cache", "download", "train", "valid", "test")),

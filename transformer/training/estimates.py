@@ -5,7 +5,7 @@ import math
 import jax
 
 from transformer.config.schema import Config
-from transformer.sharding.devices import loss_chunk
+from transformer.sharding.devices import loss_chunk, peak_flops
 from transformer.training.step import TrainStep
 
 
@@ -16,6 +16,15 @@ def flops_per_step(config: Config, vocab_size: int) -> int:
     attention = 2 * model.d_model * width + config.data.row_length * width
     multiply_adds = _attentions(config) * attention + _layers(config) * 2 * model.d_model * model.d_ff
     return 6 * config.rows * config.data.row_length * (multiply_adds + model.d_model * vocab_size)
+
+
+def peak_speed(step: TrainStep) -> float | None:
+    """The target tokens a second that would be 100% model FLOPs utilisation, on a known accelerator in bfloat16."""
+    config, peak = step.config, peak_flops(step.device)
+    if peak is None or step.blueprint.config.dtype != "bfloat16":
+        return None
+    slots = config.rows * config.data.row_length
+    return peak * step.mesh.size * slots / flops_per_step(config, step.blueprint.vocab_size)
 
 
 def state_bytes(step: TrainStep) -> int:

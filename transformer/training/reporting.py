@@ -11,8 +11,8 @@ from transformer.sharding import processes
 
 
 class Reporter:
-    def __init__(self, config: TrainConfig, workdir: Workdir, resumed_step: int) -> None:
-        self._config, self._first_step = config, resumed_step
+    def __init__(self, config: TrainConfig, workdir: Workdir, resumed_step: int, peak_speed: float | None) -> None:
+        self._config, self._first_step, self._peak_speed = config, resumed_step, peak_speed
         self._writer = MetricsWriter(workdir, resumed_step) if processes.is_leader() else None
         layout = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
         self._bar = progress_bar(
@@ -24,20 +24,19 @@ class Reporter:
     def step_done(self, step: int, metrics: dict[str, float]) -> None:
         self._window_tokens += metrics["tokens"]
         self._speed = self._window_tokens / (time.monotonic() - self._window_start)
-        self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s", refresh=False)
+        self._bar.set_postfix_str(self._status(metrics), refresh=False)
         self._bar.update()
 
     def log(self, step: int, metrics: dict[str, float], validation: dict[str, float]) -> None:
         """One line for the step. The speed is of real target tokens since the last line, without validation."""
         if self._writer:
-            self._writer.write(step, metrics | {"tokens_per_second": self._speed} | validation)
+            utilisation = {"mfu": self._speed / self._peak_speed} if self._peak_speed else {}
+            self._writer.write(step, metrics | {"tokens_per_second": self._speed} | utilisation | validation)
         now = time.monotonic()
         if not is_interactive():
             seconds = (now - self._started) / (step - self._first_step) * (self._config.steps - step)
-            log.info(
-                f"step {step}/{self._config.steps}: loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s, "
-                f"{datetime.timedelta(seconds=round(seconds))} left"
-            )
+            left = datetime.timedelta(seconds=round(seconds))
+            log.info(f"step {step}/{self._config.steps}: {self._status(metrics)}, {left} left")
         if validation:
             bleu = f", BLEU {validation['valid_bleu']:.2f}" if "valid_bleu" in validation else ""
             loss, perplexity = validation["valid_loss"], validation["valid_perplexity"]
@@ -52,3 +51,7 @@ class Reporter:
         self._bar.close()
         if self._writer:
             self._writer.close()
+
+    def _status(self, metrics: dict[str, float]) -> str:
+        utilisation = f", MFU {self._speed / self._peak_speed:.1%}" if self._peak_speed else ""
+        return f"loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s{utilisation}"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,11 +24,12 @@ from transformer.runs.saving import CheckpointWriter
 from transformer.runs.weights import parent_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
-from transformer.sharding.allocator import reuse_freed_memory
 from transformer.sharding.mesh import make_mesh
-from transformer.training import memory
+from transformer.sharding.runtime import keep_compiled_programs, reuse_freed_memory
+from transformer.training import estimates, memory
 from transformer.training.inputs import training_data
 from transformer.training.loop import is_finished, run_steps
+from transformer.training.profiling import Profiled
 from transformer.training.reporting import Reporter
 from transformer.training.signals import StopSignals
 from transformer.training.step import TrainStep
@@ -44,6 +45,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, trust_code: bo
     if not isinstance(config, ConfigDict):
         raise UserError("train needs a ConfigDict, such as transformer.load_config('quickstart') returns.")
     reuse_freed_memory()
+    keep_compiled_programs()
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError("This job has several hosts. Pass --distributed, or call jax.distributed.initialize() first.")
     run = Workdir(workdir)
@@ -70,7 +72,9 @@ def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Pr
         _introduce(config, step, loader, progress)
         is_child = config.train.init_from and not items
         parent = parent_weights(config, data.vocabulary, step.abstract_state.parameters) if is_child else None
-        update = memory.compile_if_it_fits(step)
+        update: Callable[..., Any] = memory.compile_if_it_fits(step)
+        if config.train.profile_steps and processes.is_leader():
+            update = stack.enter_context(contextlib.closing(Profiled(update, config.train.profile_steps, workdir)))
         _record_start(config, workdir, data, step, progress)
 
         steps = range(progress.step + 1, config.train.steps + 1)
@@ -82,7 +86,9 @@ def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Pr
             stack.enter_context(contextlib.closing(prefetch(functools.partial(step.load_batch, loader), steps))),
             functools.partial(validate, config, data) if "valid" in data.held_out else None,
             checkpoints,
-            stack.enter_context(contextlib.closing(Reporter(config.train, workdir, progress.step))),
+            stack.enter_context(
+                contextlib.closing(Reporter(config.train, workdir, progress.step, estimates.peak_speed(step)))
+            ),
             stack.enter_context(StopSignals()),
         )
 
@@ -104,6 +110,8 @@ def _introduce(config: Config, step: TrainStep, loader: Loader, progress: Progre
     count = sum(array.size for array in step.abstract_state.parameters.values())
     shape, device = "×".join(map(str, step.mesh.devices.shape)), jax.devices()[0].device_kind
     log.info(f"{count:,} parameters, computing in {step.blueprint.config.dtype} on a {shape} mesh of {device}.")
+    if step.kernel:
+        log.info(f"Attention uses the {step.kernel.__name__} kernel. train.fused_attention=false turns it off.")
     log.info(
         f"A step has {config.rows:,} rows of {config.data.row_length}, {loader.fill[1]:.0%} full on the target side. "
         f"{config.train.steps:,} steps make {config.train.steps * config.rows / loader.rows_per_epoch:,.1f} epochs."

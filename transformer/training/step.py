@@ -12,6 +12,7 @@ from jaxtyping import Array, Int, Scalar
 from transformer.config.schema import Config
 from transformer.data.batch import Batch, Sequences
 from transformer.data.loader import Loader
+from transformer.kernels.fused_attention import choose_kernel
 from transformer.model.blueprint import Blueprint, Parameters
 from transformer.sharding.devices import compute_dtype
 from transformer.sharding.mesh import batch_shards
@@ -33,6 +34,8 @@ class TrainStep:
     def __init__(self, config: Config, vocab_size: int, mesh: Mesh, device: Any = None) -> None:
         self.config, self.mesh, self.device = config, mesh, device or mesh.devices.flat[0]
         self.blueprint = Blueprint.of(config, vocab_size).in_dtype(compute_dtype(config.model.dtype, self.device))
+        kernel = choose_kernel(self.blueprint.config, config.data.row_length, self.device)
+        self.kernel = kernel if config.train.fused_attention else None
         self.optimizer = make_optimizer(config.optimizer)
         microbatches, shards = config.train.microbatches, batch_shards(mesh)
         self.batch_shape = (microbatches, -(-config.rows // (microbatches * shards)) * shards, config.data.row_length)
@@ -67,10 +70,11 @@ class TrainStep:
 
         @jax.value_and_grad
         def of_microbatch(parameters: Parameters, index: Any) -> Scalar:
-            model = self.blueprint.bind(parameters, key, first_row=index * self.batch_shape[1], remat=train.remat)
-            return (
-                summed_loss(model, jax.tree.map(lambda x: x[index], batch), train.label_smoothing, self.mesh) / tokens
+            first_row, rows = index * self.batch_shape[1], jax.tree.map(lambda x: x[index], batch)
+            model = self.blueprint.bind(
+                parameters, key, first_row=first_row, remat=train.remat, fused_kernel=self.kernel
             )
+            return summed_loss(model, rows, train.label_smoothing, self.mesh) / tokens
 
         def accumulate(index: Array, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, of_microbatch(parameters, index))
@@ -94,7 +98,10 @@ class TrainStep:
 
     def initial_state(self, parameters: Parameters | None = None) -> TrainState:
         """Born sharded: no device ever holds more than its part."""
-        if parameters is None:
+        if parameters is None and self.mesh.size == 1:
+            # One operation at a time compiles once for each shape, and not once for each parameter.
+            parameters = jax.device_put(self.blueprint.initial_parameters(), self._state_shardings.parameters)
+        elif parameters is None:
             parameters = jax.jit(self.blueprint.initial_parameters, out_shardings=self._state_shardings.parameters)()
         return jax.jit(self._around, out_shardings=self._state_shardings, donate_argnums=0)(parameters)
 

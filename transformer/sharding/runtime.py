@@ -1,11 +1,25 @@
-"""Keeps a CPU step's scratch memory mapped between steps."""
+"""Settings of the whole process that make JAX fast, so that a user needs no environment variable."""
 
 import ctypes
 import importlib.util
 import os
 import platform
 
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_COMPILED = "~/.cache/transformer/compiled"
+_COMPILED_BYTES = 2 * 2**30
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's compilation cache, unless the user has set it up or the home folder cannot be written."""
+    if jax.config.jax_compilation_cache_dir is None and os.access(os.path.expanduser("~"), os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(_COMPILED))
+        jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        compilation_cache.reset_cache()  # JAX looks at these settings once, when it first compiles.
 
 
 def reuse_freed_memory() -> None:

@@ -1,0 +1,99 @@
+"""`torch.nn.Transformer` at its best, training the same model on the same pieces."""
+
+import ctypes
+import itertools
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import nn
+
+from transformer.config.schema import Config
+from transformer.data.batch import TokenPairs
+from transformer.data.prepare import prepare
+
+_PADDING = -100  # What cross_entropy ignores.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+class Peer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        model, self.smoothing = config.model, config.train.label_smoothing
+        self.embedding = nn.Embedding(config.data.vocab_size, model.d_model)
+        nn.init.normal_(self.embedding.weight, std=model.d_model**-0.5)
+        angles = torch.arange(config.data.max_length)[:, None] / 1e4 ** (
+            torch.arange(0, model.d_model, 2) / model.d_model
+        )
+        self.register_buffer("positions", torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
+        self.dropout = nn.Dropout(model.dropout)
+        layers = (model.num_encoder_layers, model.num_decoder_layers)
+        self.stacks = nn.Transformer(
+            model.d_model, model.num_heads, *layers, model.d_ff, model.dropout, batch_first=True
+        )
+        # It pays for nothing that the paper's model lacks.
+        self.stacks.encoder.norm = self.stacks.decoder.norm = None
+        for module in list(self.stacks.modules()):
+            if isinstance(module, nn.MultiheadAttention):
+                module.dropout, module.in_proj_bias, module.out_proj.bias = 0.0, None, None
+            elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+                module.dropout = nn.Identity()
+
+    def forward(self, source: torch.Tensor, target: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        padding = source == _PADDING
+        hidden = self.stacks(
+            self.embed(source),
+            self.embed(target),
+            tgt_mask=nn.Transformer.generate_square_subsequent_mask(target.shape[1], target.device),
+            tgt_is_causal=True,
+            src_key_padding_mask=padding,
+            memory_key_padding_mask=padding,
+        )
+        logits = hidden.flatten(0, 1) @ self.embedding.weight.T
+        return nn.functional.cross_entropy(logits, labels.flatten(), label_smoothing=self.smoothing)
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens.clamp(min=0)) * self.embedding.embedding_dim**0.5
+        return self.dropout(x + self.positions[: tokens.shape[1]])
+
+
+def sorted_batches(pairs: TokenPairs, slots: int) -> list[list[np.ndarray]]:
+    """Sentences of like length, with as many in a batch as keep each side within `slots`."""
+    order = np.lexsort((pairs.lengths[:, 0], pairs.lengths[:, 1], pairs.lengths.max(axis=1)))
+    longest, batches, start = pairs.lengths.max(axis=1)[order], [], 0
+    while start < len(order):
+        rows = int((longest[start:] * np.arange(1, len(order) - start + 1) <= slots).sum())
+        chosen, start = order[start : start + rows], start + rows
+        (source, target, labels), widths = (
+            pairs.batch(chosen, np.arange(rows), (rows, longest[start - 1])),
+            pairs.lengths[chosen].max(axis=0),
+        )
+        sides = ((source.tokens, source, widths[0]), (target.tokens, target, widths[1]), (labels, target, widths[1]))
+        batches.append(
+            [np.where(side.segments, tokens, _PADDING)[:, :width].astype(np.int64) for tokens, side, width in sides]
+        )
+    return [batches[index] for index in np.random.default_rng(0).permutation(len(batches))]
+
+
+def train(config: Config, steps: int, compiled: bool) -> Iterator[float]:
+    """A contender: each turn takes `steps` steps, and yields their real target tokens."""
+    if platform.libc_ver()[0] == "glibc":  # As MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_ would.
+        for option in (_MMAP_THRESHOLD, _TRIM_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = Peer(config).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+    loss_of = torch.compile(model, dynamic=True) if compiled else model
+    batches = itertools.cycle(sorted_batches(prepare(config.data).train, config.train.batch_tokens))
+    while True:
+        tokens = 0
+        for batch in itertools.islice(batches, steps):
+            with torch.autocast(device, torch.bfloat16, enabled=config.model.dtype == "bfloat16"):
+                loss = loss_of(*(torch.from_numpy(array).to(device, non_blocking=True) for array in batch))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            tokens += int((batch[2] != _PADDING).sum())
+        assert loss.isfinite()
+        yield tokens

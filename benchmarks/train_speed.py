@@ -1,0 +1,92 @@
+"""Training speed beside PyTorch, in real target tokens a second. It needs torch, and uses a GPU if there is one.
+
+python benchmarks/train_speed.py small|base [KEY=VALUE ...]
+"""
+
+import functools
+import itertools
+import statistics
+import sys
+from collections.abc import Iterator
+
+from measuring import alternate, matrix_products, ratio
+
+import transformer
+from transformer.config.resolving import resolve
+from transformer.config.schema import Config
+
+ROUNDS = 9
+SHAPES = {
+    "small": {},
+    "base": {"num_encoder_layers": 6, "num_decoder_layers": 6, "d_model": 512, "d_ff": 2048, "num_heads": 8},
+}
+COMMON = {
+    "data.vocab_size": 8000,
+    "model.norm": "post",
+    "optimizer.name": "adam",
+    "optimizer.weight_decay": 0,
+    "optimizer.learning_rate": 1e-4,
+}
+ON_A_GPU = {"train.batch_tokens": 25_000, "model.dtype": "bfloat16"}
+
+
+def ours(config: Config, steps: int) -> Iterator[float]:
+    """The loader and the step that `transformer train` runs."""
+    import numpy as np
+
+    from transformer.data.loader import Loader, prefetch
+    from transformer.data.prepare import prepare
+    from transformer.sharding.mesh import make_mesh
+    from transformer.sharding.runtime import reuse_freed_memory
+    from transformer.training.step import TrainStep
+
+    reuse_freed_memory()
+    data = prepare(config.data)
+    step = TrainStep(config, data.vocabulary.size, make_mesh(config.mesh, config.model))
+    update, state = step.lower().compile(), step.initial_state()
+    loader = Loader(data.train, data.corpora, config.rows, config.data.row_length, config.seed)
+    batches = enumerate(prefetch(functools.partial(step.load_batch, loader), itertools.count(1)), 1)
+    while True:
+        tokens = []
+        for number, batch in itertools.islice(batches, steps):
+            state, metrics = update(state, batch, np.int32(number))
+            tokens.append(metrics["tokens"])
+        assert np.isfinite(metrics["parameter_norm"])
+        yield int(np.sum(tokens))
+
+
+def pytorch(config: Config, steps: int, compiled: bool) -> Iterator[float]:
+    from pytorch_peer import train
+
+    return train(config, steps, compiled)
+
+
+def main(shape: str, *settings: str) -> None:
+    import torch
+
+    from transformer.training.estimates import flops_per_step
+
+    on_gpu = torch.cuda.is_available()
+    overrides = COMMON | {f"model.{key}": value for key, value in SHAPES[shape].items()}
+    overrides |= (ON_A_GPU if on_gpu else {"model.dtype": "float32"}) | dict(one.split("=", 1) for one in settings)
+    config = resolve(transformer.load_config("multi30k", overrides))
+    steps = 50 if on_gpu else 8 if shape == "small" else 1
+    contenders = {
+        "ours": functools.partial(ours, config, steps),
+        "PyTorch, eager": functools.partial(pytorch, config, steps, False),
+        "PyTorch, compiled": functools.partial(pytorch, config, steps, True),
+        "limit": functools.partial(matrix_products, config.model.dtype),
+    }
+    results = alternate(contenders, ROUNDS)
+    limit = statistics.median(results.pop("limit").rates)
+    # Padding and attention are left out, since each contender has its own amount of them.
+    flops = flops_per_step(config, config.data.vocab_size) / (config.rows * config.data.row_length)
+    print(f"{shape} in {config.model.dtype}. The device multiplies matrices at {limit / 1e9:,.0f} GFLOP/s.")
+    for name, turns in results.items():
+        rate = statistics.median(turns.rates)
+        columns = f"{rate:,.0f} tokens/s", f"{rate * flops / limit:.0%} of the limit", f"{turns.gigabytes:.2f} GB"
+        print(f"{name:<20}", *columns, f"ours is {ratio(results['ours'], turns)}" * (name != "ours"), sep="   ")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

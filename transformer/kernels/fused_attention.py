@@ -1,0 +1,64 @@
+"""Attention kernels for training on accelerators, which never hold the weights. Each equals `attend`'s output.
+
+They take a causal mask to follow the order of the row, as it does in a packed batch.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer.config.schema import ModelConfig
+from transformer.kernels.mask import Mask
+from transformer.sharding.devices import cuda_generation
+from transformer.sharding.rules import partition
+
+Heads = Float[Array, "batch heads length depth"]
+Kernel = Callable[[Heads, Heads, Heads, Mask], Heads]  # Of q, k, v and the mask. q is already scaled.
+
+_TPU_LANES = 128
+
+
+def choose_kernel(config: ModelConfig, row_length: int, device: Any) -> Kernel | None:
+    """None where neither applies. Neither has dropout, and a researcher's layer may make masks of its own."""
+    if config.attention == "additive" or config.attention_dropout or config.own_code:
+        return None
+    if device.platform == "tpu":
+        has_splash = device.device_kind not in ("TPU v2", "TPU v3")
+        return splash if has_splash and row_length % _TPU_LANES == 0 else None
+    deepest = 256 if cuda_generation(device) >= 9 else 128
+    has_shape = config.d_k == config.d_v <= deepest and config.d_k % 8 == 0 and row_length % 2 == 0
+    return cudnn if has_shape and config.dtype == "bfloat16" and cuda_generation(device) >= 8 else None
+
+
+def attend_fused(kernel: Kernel, q: Heads, k: Heads, v: Heads, mask: Mask, scale: float) -> Heads:
+    """The compiler cannot split a kernel, so each device runs it on its own rows and heads."""
+    heads, rows = partition(["batch", "heads"]), partition(["batch"])
+    on_devices = jax.shard_map(kernel, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)
+    # The kernels give padding a mean of the values, where the plain function gives zeros.
+    return jnp.where(mask.query_segments[:, None, :, None] > 0, on_devices(q * scale, k, v, mask), 0)
+
+
+def splash(q: Heads, k: Heads, v: Heads, mask: Mask, interpret: bool = False) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    shape = (q.shape[2], k.shape[2])
+    of_a_head = library.CausalMask(shape) if mask.causal else library.FullMask(shape)
+    block = math.gcd(*shape, 4 * _TPU_LANES)
+    kernel = library.make_splash_mha_single_device(
+        library.MultiHeadMask([of_a_head] * q.shape[1]),
+        block_sizes=library.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True),
+        interpret=interpret,
+    )
+    return jax.vmap(kernel)(q, k, v, library.SegmentIds(mask.query_segments, mask.key_segments))
+
+
+def cudnn(q: Heads, k: Heads, v: Heads, mask: Mask, implementation: Any = "cudnn") -> Heads:
+    """cuDNN knows no segments, so it gets the whole mask. It wants the length before the heads."""
+    swap = functools.partial(jnp.swapaxes, axis1=1, axis2=2)
+    attention = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation=implementation)
+    return swap(attention(swap(q), swap(k), swap(v), mask=mask.dense()))
