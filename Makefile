@@ -18,8 +18,8 @@ quickstart: $(VENV)/.base
 test: $(VENV)/.dev
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: $(VENV)/.all
-	$(BIN)/pytest -n 2 --dist loadfile
+test-all: $(VENV)/.all $(VENV)/xpk
+	TRANSFORMER_TEST_XPK=$(abspath $(VENV))/xpk/bin/python $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -48,5 +48,10 @@ $(VENV)/.all: $(VENV)/.dev
 	$(INSTALL) --compile-bytecode --editable '.[dev,notebooks,wmt$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]'
 	$(BIN)/pip install --quiet torch==2.13.0
 	@touch $@
+
+# xpk pins libraries that we also use, so it gets an environment of its own.
+$(VENV)/xpk: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ xpk==1.16.0
 
 COMMA := ,

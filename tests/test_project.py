@@ -15,7 +15,9 @@ from tests.support.models import log_probabilities, one_a_row, random_model, ran
 from transformer.cli.command_line import Flags
 from transformer.cli.main import COMMANDS
 from transformer.config.loading import shipped_configs
+from transformer.experiments.comparing import Comparison
 from transformer.inference.translator import Translator
+from transformer.plots.attention import AttentionMaps
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
@@ -23,6 +25,7 @@ ORDER = [
     "console",
     "storage",
     "config",
+    "plots",
     "evaluation",
     "data",
     "decoding",
@@ -33,6 +36,7 @@ ORDER = [
     "inference",
     "training",
     "experiments",
+    "launch",
     "cli",
 ]
 
@@ -45,18 +49,22 @@ def rows(page):
 
 
 def test_a_package_imports_only_from_those_before_it():
-    for file in (ROOT / "transformer").rglob("[!_]*.py"):
-        own = file.relative_to(ROOT / "transformer").parts[0].removesuffix(".py")
+    for file in [*(ROOT / "transformer").rglob("[!_]*.py"), *(ROOT / "launch").glob("*.py")]:
+        own = file.relative_to(ROOT).as_posix().removeprefix("transformer/").removesuffix(".py").split("/")[0]
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "transformer":
-                for used in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert ORDER.index(used) <= ORDER.index(own), f"{file} imports {used}"
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{file} has a relative import"
+                for alias in node.names:
+                    path = [*getattr(node, "module", "").split("."), *alias.name.split(".")]
+                    top, *inside = filter(None, path)
+                    if top == "transformer" and inside:
+                        assert ORDER.index(inside[0]) <= ORDER.index(own), f"{file} imports {inside[0]}"
 
 
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in (ROOT / "transformer").rglob("__init__.py")}
-    assert set(listed) == found | {"transformer.configs"}
+    assert set(listed) == found | {"transformer.configs", "transformer.launch"}
 
 
 def test_every_config_and_key_is_documented_with_bases_value():
@@ -79,11 +87,13 @@ def test_every_flag_is_documented(command):
 
 def test_every_public_name_is_documented_with_its_parameters():
     documented = " ".join(name for name in rows("interface.md") if name.strip("`") not in COMMANDS)
-    methods = {name: method for name, method in vars(Translator).items() if callable(method) and name[0] != "_"}
+    members = vars(Translator) | vars(Comparison) | vars(AttentionMaps)
+    methods = {name: method for name, method in members.items() if callable(method) and name[0] != "_"}
     for name, thing in ({name: getattr(transformer, name) for name in transformer.__all__} | methods).items():
         signature = re.search(rf"`{name}(\(.*?\))?`", documented)[1]
         if inspect.isfunction(thing):
             parameters = [parameter for parameter in inspect.signature(thing).parameters if parameter != "self"]
+            signature = re.sub(r'".*?"', "", signature)
             assert re.findall(r"(?<![=\w])[a-z_]+", signature) == parameters
 
 

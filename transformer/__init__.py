@@ -12,6 +12,9 @@ _HOMES = {
     "UserError": "errors",
     "ModelConfig": "config.schema",
     "load_config": "config.loading",
+    "grid": "config.trials",
+    "trial": "config.trials",
+    "zipped": "config.trials",
     "Mask": "kernels.mask",
     "scaled_dot_product_attention": "kernels.attention",
     "DecoderLayer": "model.layers",
@@ -21,6 +24,8 @@ _HOMES = {
     "MultiHeadAttention": "model.attention",
     "load": "inference.loading",
     "train": "training.run",
+    "sweep": "experiments.sweeping",
+    "compare": "experiments.comparing",
 }
 __all__ = sorted(_HOMES)
 

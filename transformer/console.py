@@ -14,7 +14,7 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee`, and the step must still be saved.
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
 log = logging.getLogger("transformer")

@@ -13,13 +13,20 @@ class RunError(RuntimeError):
     """Training cannot go on, as when the loss is not finite or the disk is full. Earlier checkpoints are intact."""
 
 
-class Interrupted(KeyboardInterrupt):
+class Stopped(KeyboardInterrupt):
+    """A signal ended the work in good order."""
+
+    def __init__(self, signal_number: int, advice: str) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}. {advice}")
+        self.signal_number = signal_number
+
+
+class Interrupted(Stopped):
     """Training was told to stop, and has saved its last step."""
 
     def __init__(self, signal_number: int, step: int) -> None:
-        name = signal.Signals(signal_number).name
-        super().__init__(f"Stopped by {name}. Step {step} is saved; the same command resumes from it.")
-        self.signal_number, self.step = signal_number, step
+        super().__init__(signal_number, f"Step {step} is saved; the same command resumes from it.")
+        self.step = step
 
 
 def exit_status(failure: BaseException) -> int:

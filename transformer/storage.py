@@ -10,6 +10,8 @@ from typing import Any
 
 from etils import epath
 
+from transformer.errors import UserError
+
 # With TensorFlow installed, epath would import it to reach gs://, which takes seconds and ignores fsspec's settings.
 os.environ.setdefault("EPATH_USE_TF", "false")
 
@@ -50,6 +52,21 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         partial.write_bytes(data)
+
+
+def write_output(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """To a file that the user has named."""
+    try:
+        write_whole(locate(path), content)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def read_json(path: epath.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -11,7 +11,9 @@ import sacrebleu
 from tests.support.commands import call, refusal
 from transformer.decoding.mbr import expected_chrf
 from transformer.evaluation.chrf import pairwise_chrf
-from transformer.evaluation.scores import paper_bleu, token_bleu
+from transformer.evaluation.scores import scorer_of
+
+paper_bleu, token_bleu = (scorer_of(name, "de").score for name in ("paper_bleu", "token_bleu"))
 
 
 def scores_of(tmp_path, hypotheses, references):
@@ -28,12 +30,10 @@ def test_token_bleu_is_the_definition():
 
 def test_paper_bleu_splits_compounds_without_overlap_and_mends_only_the_hypothesis():
     split = "der a ##AT##-##AT## b-c Plan ist gut .", "der a ##AT##-##AT## b-d Plan ist gut ."
-    assert paper_bleu(["der a-b-c Plan ist gut."], ["der a-b-d Plan ist gut."], "de") == token_bleu(
-        *([s] for s in split)
-    )
+    assert paper_bleu(["der a-b-c Plan ist gut."], ["der a-b-d Plan ist gut."]) == token_bleu(*([s] for s in split))
     curly, straight = ["Er sagte “ja” zu dem Plan."], ['Er sagte "ja" zu dem Plan.']
-    assert paper_bleu(curly, straight, "de") == pytest.approx(100)
-    assert paper_bleu(straight, curly, "de") < 60
+    assert paper_bleu(curly, straight) == pytest.approx(100)
+    assert paper_bleu(straight, curly) < 60
 
 
 def test_blank_and_decomposed_lines_score_as_in_sacrebleus_own_command(tmp_path):

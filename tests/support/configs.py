@@ -36,3 +36,16 @@ def tiny(**overrides):
 
 def tiny_flags(**overrides):
     return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in tiny_overrides(**overrides).items())]
+
+
+def sweep_file(path, trials, **overrides):
+    """A config file with a tiny model. `trials` is Python text."""
+    lines = [
+        "from transformer import grid, load_config, trial",
+        "def get_config():",
+        f"    config = load_config('quickstart', {tiny_overrides(**overrides)!r})",
+        f"    config.sweep.trials = {trials}",
+        "    return config",
+    ]
+    path.write_text("\n".join(lines))
+    return path

@@ -18,15 +18,16 @@ class Flags:
     def __init__(self) -> None:
         self.values = flags.FlagValues()
         self.required: list[str] = []
+        self.operands = ""  # How the usage line shows the arguments without a flag, if the command takes any.
 
     def text(self, name: str, description: str, default: str | None = None, required: bool = False) -> None:
         flags.DEFINE_string(name, default, description, flag_values=self.values)
         self.required += [name] * required
 
-    def texts(self, name: str, description: str) -> None:
-        """A required flag that may be repeated."""
+    def texts(self, name: str, description: str, required: bool = True) -> None:
+        """A flag that may be repeated."""
         flags.DEFINE_multi_string(name, None, description, flag_values=self.values)
-        self.required.append(name)
+        self.required += [name] * required
 
     def number(self, name: str, description: str, default: int | None = None) -> None:
         flags.DEFINE_integer(name, default, description, flag_values=self.values)
@@ -34,8 +35,13 @@ class Flags:
     def switch(self, name: str, description: str) -> None:
         flags.DEFINE_boolean(name, False, description, flag_values=self.values)
 
+    def switch_or_number(self, name: str, description: str) -> None:
+        """Its value is text: "true" if it stands alone."""
+        flag = flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, description, boolean=True)
+        flags.DEFINE_flag(flag, self.values)
+
     def parse(self, command: str, arguments: list[str]) -> SimpleNamespace:
-        """The flags' values, and `overrides` from --config.KEY=VALUE, which may stand anywhere."""
+        """The flags' values, the `operands`, and `overrides` from --config.KEY=VALUE, which may stand anywhere."""
         overrides: dict[str, Any] = {}
         others, remaining = [command], iter(arguments)
         for argument in remaining:
@@ -55,17 +61,23 @@ class Flags:
             ) from None
         except flags.Error as error:
             raise UserError(f"{error}. See `transformer {command} --help`.") from None
-        if stray:
+        if stray and not self.operands:
             raise UserError(
                 f"Unexpected argument {stray[0]!r}. Values go after a flag; see `transformer {command} --help`."
             )
         for name in self.required:
             if not self.values[name].value:
                 raise UserError(f"{command} needs --{name}. {self.values[name].help}")
-        return SimpleNamespace(**self.values.flag_values_dict(), overrides=overrides)
+        return SimpleNamespace(**self.values.flag_values_dict(), overrides=overrides, operands=stray)
 
     def help_text(self, command: str, description: str) -> str:
-        lines = [f"Usage: transformer {command} [flags]", "", inspect.cleandoc(description), "", "Flags:"]
+        lines = [
+            " ".join(f"Usage: transformer {command} {self.operands} [flags]".split()),
+            "",
+            inspect.cleandoc(description),
+            "",
+            "Flags:",
+        ]
         for name in self.values:
             flag = self.values[name]
             note = " Required." if name in self.required else f" Default: {flag.default}." if flag.default else ""

@@ -10,9 +10,24 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from transformer.cli.command_line import Flags
-from transformer.errors import Interrupted, RunError, UserError, exit_status, suggest
+from transformer.errors import RunError, Stopped, UserError, exit_status, suggest
 
-COMMANDS = ("train", "prepare", "translate", "generate", "score", "evaluate", "bleu", "corpus", "plan", "export")
+COMMANDS = (
+    "train",
+    "prepare",
+    "translate",
+    "generate",
+    "score",
+    "evaluate",
+    "bleu",
+    "corpus",
+    "attention",
+    "plan",
+    "sweep",
+    "compare",
+    "launch",
+    "export",
+)
 
 
 def main() -> NoReturn:
@@ -40,7 +55,7 @@ def run(arguments: Sequence[str]) -> int:
     except (UserError, RunError, OSError, KeyboardInterrupt) as failure:
         if str(failure):
             with contextlib.suppress(OSError):
-                print(failure if isinstance(failure, Interrupted) else f"Error: {failure}", file=sys.stderr)
+                print(failure if isinstance(failure, Stopped) else f"Error: {failure}", file=sys.stderr)
         return exit_status(failure)
     return 0
 

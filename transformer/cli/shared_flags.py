@@ -27,15 +27,15 @@ _DECODING = {
 def define_config(flags: Flags) -> None:
     flags.text(
         "config",
-        "A shipped name (quickstart, multi30k, base, big, finetune, language_model) or a path, with an optional "
-        ":variant. Change any key with --config.KEY=VALUE.",
+        "A shipped name (quickstart, multi30k, base, big, table3, finetune, language_model) or a path, with "
+        "an optional :variant. Change any key with --config.KEY=VALUE.",
         required=True,
     )
     flags.switch("trust_code", "Lets the run that train.init_from names import a researcher's module.")
 
 
-def define_model(flags: Flags, *, computes: bool = True) -> None:
-    flags.texts("workdir", "The folder of a trained run." + " Repeat it for an ensemble." * computes)
+def define_model(flags: Flags, *, computes: bool = True, ensembles: bool = True) -> None:
+    flags.texts("workdir", "The folder of a trained run." + " Repeat it for an ensemble." * (computes and ensembles))
     flags.text("checkpoint", "best, last, average, ema or a step. By default, the run's decode.checkpoint.")
     flags.number("average_last", "How many scheduled checkpoints `average` takes.")
     flags.switch("trust_code", "Lets the run import the researcher's module that it names.")

@@ -6,7 +6,8 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from transformer.errors import UserError, suggest
@@ -50,6 +51,9 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         if str(value).lower() not in arguments:
             raise UserError(f"{key} is {value!r}. {suggest(str(value), arguments)}")
         return value.lower()
+    if origin is tuple:
+        items = re.findall(r"[^\s,;()\[\]]+", str(value)) if isinstance(value, str | int) else value
+        return tuple(convert(arguments[0], item, key) for item in (items if isinstance(items, Iterable) else [items]))
     if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return build(hint, value, f"{key}.")  # type: ignore[arg-type]
     description, parse = _PARSERS.get(origin or hint, ("a group of keys", None))

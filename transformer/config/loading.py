@@ -14,7 +14,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from transformer.config import fields
-from transformer.config.schema import Config
+from transformer.config.schema import Config, SweepConfig
 from transformer.errors import UserError, suggest
 
 
@@ -30,7 +30,10 @@ def blank_config() -> ConfigDict:
                 values[field.name] = None if field.default is dataclasses.MISSING else field.default
         return values
 
-    config = defaults(Config).lock()
+    config = defaults(Config)
+    config.sweep = defaults(SweepConfig)
+    config.sweep.trials = []
+    config.lock()
     config.model.options = ConfigDict(type_safe=False)
     return config
 
@@ -42,7 +45,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The config with a shipped name or at a path, with an optional `:variant`, and overrides by dotted key."""
-    path, variant = _find(os.fspath(name))
+    path, variant = find_config(os.fspath(name))
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if get_config is None:
@@ -59,8 +62,15 @@ def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} returned {type(config).__name__}. It must return a ConfigDict.")
     for key, value in (overrides or {}).items():
-        _override(config, key, value)
+        override(config, key, value)
     return config
+
+
+def config_flags(name: str, overrides: Mapping[str, str], trust_code: bool) -> list[str]:
+    """The flags that give another process the same config."""
+    return [f"--config={name}", *(f"--config.{key}={v}" for key, v in overrides.items())] + [
+        "--trust_code"
+    ] * trust_code
 
 
 def choose_variant(variant: str, *known: str) -> str:
@@ -70,7 +80,8 @@ def choose_variant(variant: str, *known: str) -> str:
     return variant or known[0]
 
 
-def _find(name: str) -> tuple[Path, str]:
+def find_config(name: str) -> tuple[Path, str]:
+    """The file and the variant."""
     shipped = shipped_configs()
     stem, _, variant = name.rpartition(":")
     for candidate, chosen in ((name, ""), (stem, variant)):
@@ -80,13 +91,15 @@ def _find(name: str) -> tuple[Path, str]:
     raise UserError(f"{stem or name!r} is neither a file nor a shipped config. {suggest(stem or name, shipped)}")
 
 
-def _override(config: ConfigDict, key: str, value: Any) -> None:
+def override(config: ConfigDict, key: str, value: Any) -> None:
     if key.startswith("model.options."):
         config.model.options = dict(config.model.options) | {key.removeprefix("model.options."): _literal(value)}
         return
-    groups = fields.field_types(Config)
+    groups = fields.field_types(Config) | {"sweep": SweepConfig}
     hints = {"seed": groups.pop("seed")}
     hints |= {f"{name}.{field}": hint for name in groups for field, hint in fields.field_types(groups[name]).items()}
+    if key == "sweep.trials":
+        raise UserError("sweep.trials can be set only in a config file. To run some of them, use --trial.")
     if key not in hints:
         elsewhere = [known for known in hints if known.split(".")[-1] == key.split(".")[-1]]
         siblings = [known for known in hints if known.split(".")[0] == key.split(".")[0]]

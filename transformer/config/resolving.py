@@ -11,6 +11,7 @@ from transformer.errors import UserError
 
 def resolve(config: ConfigDict) -> Config:
     values = config.to_dict()
+    values.pop("sweep", None)
 
     def given(key: str) -> Any:
         group, name = key.split(".")

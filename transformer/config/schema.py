@@ -23,6 +23,7 @@ PositiveReal = Annotated[float, Must("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Must("0 or more", lambda x: x >= 0)]
 Fraction = Annotated[float, Must("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
+Metric = Literal["bleu", "paper_bleu", "token_bleu", "chrf"]
 Layer = Annotated[str, Must("empty or module:name", lambda name: not name or names_code(name))]
 Attention = Annotated[
     str,
@@ -139,6 +140,15 @@ class MeshConfig:
     data: Axis = -1
     fsdp: Axis = 1
     tensor: Axis = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepConfig:
+    """With `trials`, the `sweep` group. It is about many runs, so it is no part of a run's `Config`."""
+
+    seeds: tuple[Seed, ...] = ()
+    test: bool = False
+    metric: Metric = "bleu"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

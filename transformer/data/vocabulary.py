@@ -82,6 +82,9 @@ class Vocabulary:
     def pieces(self, ids: Iterable[int]) -> list[str]:
         return self._pieces.id_to_piece(list(ids))
 
+    def ids(self, pieces: Iterable[str]) -> list[int]:
+        return self._pieces.piece_to_id(list(pieces))
+
     def _encode_with_space_mark(self, text: str) -> list[int]:
         """SentencePiece writes spaces as ▁, so a real ▁ would come back as a space unless it is spelt in bytes."""
         null, *mark = (self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in f"\0{_SPACE_MARK}".encode())

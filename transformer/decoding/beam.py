@@ -4,8 +4,6 @@ Each step keeps the `beam_size` likeliest extensions of the hypotheses alive, an
 beam of 1 is greedy, and one as wide as the search space is exhaustive.
 """
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -33,7 +31,7 @@ class Beam(struct.PyTreeNode):
     found: Hypotheses
 
     @classmethod
-    def start(cls, rules: Rules, constraints: Constraints) -> Self:
+    def start(cls, rules: Rules, constraints: Constraints) -> "Beam":
         (batch, length), beams = constraints.prefixes.shape, rules.config.beam_size
         nothing = jnp.full((batch, rules.nbest), -jnp.inf, jnp.float32)
         is_root = (jnp.arange(beams) == 0) & (constraints.limits[:, None] > 0)
@@ -52,7 +50,7 @@ class Beam(struct.PyTreeNode):
     def is_alive(self) -> Bool[Array, " batch"]:
         return (self.log_probabilities > -jnp.inf).any(axis=1)
 
-    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> Self:
+    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> "Beam":
         config, limits = self.rules.config, self.constraints.limits[:, None]
         log_probabilities, chosen = self._likeliest(self.log_probabilities[..., None] + next_token)
         parents, last = jnp.divmod(chosen, next_token.shape[-1])
@@ -94,7 +92,8 @@ def top_k(values: Float[Array, "batch size"], k: int) -> tuple[Float[Array, "bat
     """As `jax.lax.top_k`, with little to sort: the k largest values lie in the k blocks with the largest peaks."""
     batch, size = values.shape
     if size <= k * _BLOCK:
-        return tuple(jax.lax.top_k(values, k))
+        largest, places = jax.lax.top_k(values, k)
+        return largest, places
     blocks = jnp.pad(values, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf).reshape(batch, -1, _BLOCK)
     _, best_blocks = jax.lax.top_k(blocks.max(axis=-1), k)
     largest, places = jax.lax.top_k(_take(blocks, best_blocks).reshape(batch, -1), k)

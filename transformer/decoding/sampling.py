@@ -1,7 +1,5 @@
 """Ancestral sampling with a temperature, top-k and top-p."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -51,7 +49,7 @@ class Sample(struct.PyTreeNode):
     is_alive: Bool[Array, " batch"]
 
     @classmethod
-    def start(cls, rules: Rules, constraints: Constraints, keys: Key[Array, " batch"]) -> Self:
+    def start(cls, rules: Rules, constraints: Constraints, keys: Key[Array, " batch"]) -> "Sample":
         batch, length = constraints.prefixes.shape
         return cls(
             rules,
@@ -73,7 +71,7 @@ class Sample(struct.PyTreeNode):
         log_probabilities = self.log_probabilities[:, None]
         return Hypotheses(self.tokens[:, None], self.positions[:, None], log_probabilities, log_probabilities)
 
-    def advance(self, next_token: Float[Array, "batch 1 vocab"]) -> Self:
+    def advance(self, next_token: Float[Array, "batch 1 vocab"]) -> "Sample":
         next_token, forced = next_token[:, 0], self.constraints.forced_at(self.positions)
         allowed = next_token.at[:, jnp.array(self.rules.banned, int)].set(-jnp.inf)
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)

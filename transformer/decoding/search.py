@@ -5,7 +5,7 @@ array in it has one row for each sentence, and rows never meet. So sentences may
 finished one may give its row to another.
 """
 
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -54,4 +54,4 @@ class Search(Protocol):
     def is_alive(self) -> Bool[Array, " batch"]: ...
     @property
     def found(self) -> Hypotheses: ...
-    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> Self: ...
+    def advance(self, next_token: Float[Array, "batch beams vocab"]) -> "Search": ...

@@ -2,13 +2,24 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.console import log
 from transformer.errors import UserError
+
+
+class Scorer(NamedTuple):
+    """One of sacreBLEU's metrics, and what is done to each side before it sees them."""
+
+    metric: BLEU | CHRF
+    hypotheses: Callable[[Sequence[str]], list[str]] = list
+    references: Callable[[Sequence[str]], list[str]] = list
+
+    def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> float:
+        return self.metric.corpus_score(self.hypotheses(hypotheses), [self.references(references)]).score
 
 
 def score_translations(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
@@ -25,34 +36,33 @@ def score_translations(hypotheses: Sequence[str], references: Sequence[str], lan
     for kind, lines in (("references", references), ("hypotheses", hypotheses)):
         if count := sum(not unicodedata.is_normalized("NFC", line) for line in lines):
             log.warning(f"{count:,} {kind} are not in Unicode NFC. They are scored as written, as sacreBLEU does.")
-    bleu = _sacrebleu(language)
-    return {
-        "bleu": bleu.corpus_score(hypotheses, [references]).score,
-        "chrf": CHRF().corpus_score(hypotheses, [references]).score,
-        "signature": str(bleu.get_signature()),
-        "paper_bleu": paper_bleu(hypotheses, references, language),
-        "token_bleu": token_bleu(hypotheses, references),
-        "sentences": len(references),
-    }
+    scorers = {name: scorer_of(name, language) for name in ("bleu", "chrf", "paper_bleu", "token_bleu")}
+    scores = {name: scorer.score(hypotheses, references) for name, scorer in scorers.items()}
+    return scores | {"signature": str(scorers["bleu"].metric.get_signature()), "sentences": len(references)}
 
 
-def token_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> float:
-    """Unsmoothed BLEU-4 on words split at spaces, as Moses' multi-bleu.perl gives it."""
-    return BLEU(tokenize="none", smooth_method="none", force=True).corpus_score(hypotheses, [references]).score
+def scorer_of(name: str, language: str) -> Scorer:
+    if name == "bleu":
+        return Scorer(_sacrebleu(language))
+    if name == "chrf":
+        return Scorer(CHRF())
+    # Unsmoothed BLEU-4 on words split at spaces, as Moses' multi-bleu.perl gives it.
+    on_tokens = BLEU(tokenize="none", smooth_method="none", force=True)
+    return _as_the_paper(on_tokens, language) if name == "paper_bleu" else Scorer(on_tokens)
 
 
-def paper_bleu(hypotheses: Sequence[str], references: Sequence[str], language: str) -> float:
-    """The paper's BLEU, after tensor2tensor's get_ende_bleu.sh: Moses tokens, with hyphenated compounds split."""
+def _as_the_paper(on_tokens: BLEU, language: str) -> Scorer:
+    """After tensor2tensor's get_ende_bleu.sh: Moses tokens, with hyphenated compounds split."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
     tokenizer, normalizer = MosesTokenizer(language), MosesPunctNormalizer(language)
 
-    def tokenise(line: str) -> str:
-        return re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", tokenizer.tokenize(line, return_str=True))
+    def tokenise(lines: Iterable[str]) -> list[str]:
+        return [
+            re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", tokenizer.tokenize(line, return_str=True)) for line in lines
+        ]
 
-    return token_bleu(
-        [tokenise(normalizer.replace_unicode_punct(line)) for line in hypotheses], list(map(tokenise, references))
-    )
+    return Scorer(on_tokens, lambda lines: tokenise(map(normalizer.replace_unicode_punct, lines)), tokenise)
 
 
 def _sacrebleu(language: str) -> BLEU:

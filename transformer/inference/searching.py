@@ -123,7 +123,7 @@ def _drain(
     while True:
         pool, outcome = pools.advance(ensemble, pool, len(places) - group if admitted < len(queue) else 0)
         is_busy, is_cramped, found = jax.device_get(outcome)
-        ended = np.flatnonzero(~is_busy & ~is_cramped & (places < len(queue)))
+        ended = np.flatnonzero(~is_busy & ~is_cramped & (places < len(queue))).tolist()
         yield {queue[places[row]][0]: _found_in(found, row) for row in ended}
         if admitted >= len(queue):
             return

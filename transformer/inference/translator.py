@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import log, progress_bar
@@ -18,6 +18,9 @@ from transformer.inference import scoring
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.options import require_nbest, with_options
 from transformer.inference.searching import Found, Request, search
+
+if TYPE_CHECKING:
+    from transformer.plots.attention import AttentionMaps
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _MOST_GENERATED = 16384
@@ -110,6 +113,27 @@ class Translator:
         from transformer.inference.evaluating import evaluate
 
         return evaluate(self, list(pairs), **options).scores
+
+    def attention(self, source: str, target: str | None = None, **options: Any) -> "AttentionMaps":
+        """What every head attends to. With no `target`, the model translates. A language model takes one text."""
+        from transformer.inference.looking import heads_of
+        from transformer.plots.attention import AttentionMaps
+
+        if not isinstance(source, str) or not source.strip():
+            raise UserError(f"The source is {source!r}. Give one sentence.")
+        if not self.config.model.num_encoder_layers:
+            if target is not None:
+                raise UserError("A language model has one text. Give it as --source, and leave out --target.")
+            source, target = "", source
+        given = self._encode([source], [1], "source")[0] if source else []
+        if target is None:
+            config = with_options(self.config.decode, options)
+            ((best,),) = self._decode([Request(given, [], len(given) + config.max_extra_length, 1)], config, 1)
+            target, written = best.text, self.vocabulary.ids(best.pieces)
+        else:
+            (written,) = self._encode([target], [1], "target")
+        ensemble = self.ensemble.in_dtype(with_options(self.config.decode, options).dtype)
+        return AttentionMaps(source, target, heads_of(ensemble, self.vocabulary, given, written))
 
     def _encode(self, texts: Sequence[str], lines: Sequence[int], side: str) -> list[list[int]]:
         eos, most = self.vocabulary.eos, self.ensemble.max_length

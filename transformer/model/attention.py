@@ -83,6 +83,8 @@ class MultiHeadAttention(nnx.Module):
         attention = _SCORES.get(config.attention) or import_module_class(config.attention)
         self.attention = attention(config, role, rngs=rngs)
         self.cache: KeyValueCache | None = nnx.data(None)
+        self.keeps_weights = False  # For pictures.
+        self.weights: Array | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "batch queries d_model"], memory: Float[Array, "batch length d_model"], mask: Mask
@@ -96,7 +98,9 @@ class MultiHeadAttention(nnx.Module):
             q, k = rotate(q, mask.query_positions), rotate(k, mask.query_positions)
         if self.cache is not None and self.role == "decoder":
             k, v, _ = self.cache = self.cache.written(k, v)
-        heads, _ = self.attention(q, k, v, mask, mask.query_positions, mask.key_positions)
+        heads, weights = self.attention(q, k, v, mask, mask.query_positions, mask.key_positions)
+        if self.keeps_weights:
+            self.weights = weights
         return self.output(heads.astype(x.dtype).swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
     def keys_and_values(self, memory: Float[Array, "batch length d_model"]) -> tuple[Keys, Values]:

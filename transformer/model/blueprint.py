@@ -69,7 +69,7 @@ class Blueprint:
         return model
 
     def _build(self, dropout_key: PRNGKeyArray | None = None) -> Transformer:
-        rngs = nnx.Rngs(self.seed)
+        rngs: Any = nnx.Rngs(self.seed)
         rngs.params = _Stream(self.seed, tag="params")
         rngs.dropout = _Stream(0 if dropout_key is None else dropout_key, tag="dropout")
         return Transformer(self.config, self.vocab_size, self.max_length, rngs=rngs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -95,13 +96,17 @@ class Checkpoints:
                 raise RunError(f"Cannot read {self.folder(step)} now, though it may be whole: {error}") from error
             failure = (str(error) or type(error).__name__).splitlines()[0][:200]
         # Each process reads its own shards, so they must agree on the outcome.
-        is_shared = not all(array.sharding.is_fully_addressable for array in jax.tree.leaves(wanted))
-        failure = next(filter(None, processes.gather(failure) if is_shared else [failure]), None)
+        failure = next(filter(None, _of_all_holders(wanted, failure)), None)
         if not failure and any(checksum(arrays) != record["checksums"][item] for item, arrays in restored.items()):
             failure = "its values do not match their checksum"
         if failure:
             raise DamagedCheckpoint(f"The checkpoint {self.folder(step)} is damaged: {failure}.")
         return restored
+
+    def count_parameters(self) -> int | None:
+        """From the newest record, so no weights are read and no researcher's code is run."""
+        saved = self.saved()
+        return sum(map(math.prod, self._record(saved[-1].step)["shapes"].values())) if saved else None
 
     def folder(self, step: int) -> Any:
         return self.workdir.checkpoints / str(step)
@@ -135,8 +140,13 @@ def finished_steps(workdir: Workdir) -> list[int]:
 
 
 def checksum(arrays: Arrays) -> int:
-    """The sum of all 32-bit words, which is the same on any mesh. TensorStore does not notice a flipped bit."""
+    """The sum of all 32-bit words, which is the same on any mesh."""
     shards = (shard for array in arrays.values() for shard in array.addressable_shards if shard.replica_id == 0)
     total = sum(int(np.ascontiguousarray(shard.data).view(np.uint32).sum(dtype=np.uint32)) for shard in shards)
-    is_shared = not all(array.is_fully_addressable for array in arrays.values())
-    return sum(processes.gather(total) if is_shared else [total]) % 2**32
+    return sum(_of_all_holders(arrays, total)) % 2**32
+
+
+def _of_all_holders(arrays: Any, value: Any) -> list[Any]:
+    """The value in each process that holds a part of these arrays."""
+    is_ours_alone = all(array.sharding.is_fully_addressable for array in jax.tree.leaves(arrays))
+    return [value] if is_ours_alone else processes.gather(value)

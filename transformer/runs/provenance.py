@@ -16,7 +16,7 @@ def describe_start(step: int, **details: Any) -> dict[str, Any]:
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "from_step": step,
-        "commit": _commit(),
+        "commit": commit_of(Path(__file__).parents[2]),
         "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
         "devices": {
             "kind": jax.devices()[0].device_kind,
@@ -27,11 +27,11 @@ def describe_start(step: int, **details: Any) -> dict[str, Any]:
     }
 
 
-def _commit() -> str | None:
-    """The commit of the checkout that the package runs from, with -dirty if it has changes."""
-    checkout = Path(__file__).parents[2]
+def commit_of(checkout: Path) -> str | None:
+    """With -dirty if the checkout has changes. A copy that a launcher has shipped has a note of it."""
     if not (checkout / ".git").exists():
-        return None
+        note = checkout / "transformer/commit.txt"
+        return (note.exists() and note.read_text()) or None
     command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()

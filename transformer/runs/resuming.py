@@ -1,20 +1,32 @@
 """What a resumed run may change."""
 
 import shlex
+from typing import Any
 
 from transformer.config.schema import Config
 from transformer.data.vocabulary import Vocabulary
 from transformer.errors import UserError
 from transformer.runs.workdir import Workdir
 
-_FREE = (
-    "decode.",
+# How and where a run is carried out, which changes no result.
+_MEANS = (
     "mesh.",
-    *(f"train.{key}" for key in ("steps", "microbatches", "remat", "fused_attention", "profile_steps", "patience")),
-    *(f"train.{key}_every" for key in ("log", "eval", "checkpoint")),
-    # These say where the data lies. Its content is compared by hash.
-    *(f"data.{key}" for key in ("root", "cache", "download", "train", "valid", "test")),
+    *(f"train.{key}" for key in ("microbatches", "remat", "fused_attention", "profile_steps", "log_every")),
+    *(f"data.{key}" for key in ("root", "cache", "download")),
+    "decode.batch_size",
 )
+_FREE = (
+    *_MEANS,
+    "decode.",
+    *(f"train.{key}" for key in ("steps", "patience", "eval_every", "checkpoint_every")),
+    # These say where the data lies. Its content is compared by hash.
+    *(f"data.{key}" for key in ("train", "valid", "test")),
+)
+
+
+def meaning(config: Config) -> dict[str, Any]:
+    """The values that a run's results may depend on."""
+    return {key: value for key, value in config.flat().items() if not key.startswith(_MEANS)}
 
 
 def require_same_run(saved: Config, config: Config, workdir: Workdir) -> None:

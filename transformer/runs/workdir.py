@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import filelock
+from etils import epath
 
 from transformer import storage
 from transformer.config import fields
@@ -39,7 +39,7 @@ class Workdir:
     def read_config(self) -> Config:
         if not self.config_file.exists():
             raise UserError(f"{self} is not a workdir: it has no config.json. Name a folder that `train` has written.")
-        saved = self._read_json(self.config_file)
+        saved = storage.read_json(self.config_file)
         version = saved.pop("format_version", None) if isinstance(saved, dict) else None
         if not isinstance(version, int):
             raise UserError(f"{self} is not a workdir: its config.json has no format_version. Name another folder.")
@@ -55,7 +55,7 @@ class Workdir:
 
     def read_provenance(self) -> list[dict[str, Any]]:
         """One entry for each time training started."""
-        return self._read_json(self.provenance_file) if self.provenance_file.exists() else []
+        return storage.read_json(self.provenance_file) if self.provenance_file.exists() else []
 
     def write_config(self, config: Config) -> None:
         storage.write_json(self.config_file, {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)})
@@ -69,13 +69,13 @@ class Workdir:
             )
 
     def require_ours(self) -> None:
-        """Refuses a folder that holds something else. Hidden files and logs may be there before the run is."""
+        """Refuses a folder that holds something else."""
         if self.config_file.exists():
             self.read_config()
         elif self.path.exists():
             if not self.path.is_dir():
                 raise UserError(f"{self} is a file. The workdir must be a new or empty folder.")
-            if others := sorted(file.name for file in self.path.iterdir() if not _HARMLESS.fullmatch(file.name)):
+            if others := strangers(self.path):
                 raise UserError(f"{self} holds {others[0]} but is not a workdir. Name a new or empty folder.")
 
     @contextlib.contextmanager
@@ -94,8 +94,7 @@ class Workdir:
                     raise UserError(f"Cannot write to {self}: {error.strerror}. Name another workdir.") from None
             yield
 
-    def _read_json(self, path: Any) -> Any:
-        try:
-            return json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+def strangers(folder: epath.Path) -> list[str]:
+    """What a new run may not find in its folder. Hidden files and logs may be there before it is."""
+    return sorted(file.name for file in folder.iterdir() if not _HARMLESS.fullmatch(file.name))

@@ -15,7 +15,7 @@ _COMPILED_BYTES = 2 * 2**30
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's compilation cache, unless the user has set it up or the home folder cannot be written."""
-    if jax.config.jax_compilation_cache_dir is None and os.access(os.path.expanduser("~"), os.W_OK):
+    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(os.path.expanduser("~"), os.W_OK):
         jax.config.update("jax_compilation_cache_dir", os.path.expanduser(_COMPILED))
         jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

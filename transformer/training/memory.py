@@ -34,7 +34,8 @@ def try_to_fit(step: TrainStep, available: int) -> Fit:
             raise
         stated = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
         return Fit(None, int(float(stated[1]) * 2**30) if stated else estimate, False)
-    return Fit(compiled, bytes_needed(compiled), bytes_needed(compiled) <= available)
+    needed = bytes_needed(compiled)
+    return Fit(compiled, needed, needed <= available)
 
 
 def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:

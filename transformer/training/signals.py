@@ -41,6 +41,7 @@ class StopSignals:
     def _hear(self, number: int, frame: object) -> None:
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
-        self._received = number
+        if self._received != signal.SIGINT:  # A sweep passes Ctrl-C on as SIGTERM, so both may come.
+            self._received = number
         if self._is_job:
             os.kill(os.getpid(), signal.SIGTERM)

@@ -1,5 +1,6 @@
 """Scores the model on held-out text: during training, and when it ends."""
 
+import functools
 from typing import Any
 
 import jax
@@ -30,8 +31,9 @@ def validate(config: Config, data: PreparedData, parameters: Parameters) -> dict
 def score_finished_run(workdir: Workdir, data: PreparedData, step: int) -> dict[str, Any]:
     """Scores the weights that `decode.checkpoint` names, and keeps the translations."""
     results: dict[str, Any] = {"step": step}
-    translator = load(workdir.path, trust_code=True)
+    opened = functools.cache(lambda: load(workdir.path, trust_code=True))
     for split, pairs in data.held_out.items():
+        translator = opened()
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
         results[split], translations = evaluate(translator, pairs)
         results["examples"] = [

@@ -1,0 +1,100 @@
+"""What is launched, wherever it goes."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from transformer import storage
+from transformer.config.loading import config_flags, find_config, load_config, shipped_configs
+from transformer.config.schema import Config
+from transformer.config.trials import choose, expand
+from transformer.data.corpus import listed_names, resolve_name
+from transformer.data.download import SOURCES
+from transformer.data.selection import Selection
+from transformer.errors import UserError
+from transformer.experiments.sweeping import checked, checked_config
+from transformer.runs.parents import parent_of
+from transformer.runs.sweep_folder import SweepFolder
+from transformer.runs.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One run, or with `is_sweep` the `chosen` trials (by default all), up to `parallel` of them at once."""
+
+    config: str
+    overrides: dict[str, str]
+    trust_code: bool
+    workdir: str
+    is_sweep: bool = False
+    chosen: Sequence[str] = ()
+    parallel: int | None = None
+
+    def checked_configs(self, with_files: bool = False) -> list[Config]:
+        """Of every run. `with_files` also refuses what the workdir or the data would."""
+        config, folder = load_config(self.config, self.overrides), SweepFolder(self.workdir)
+        if self.is_sweep:
+            trials = choose(expand(config), self.chosen)
+            configs = [checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in trials]
+        else:
+            configs = [checked_config(config, Workdir(self.workdir) if with_files else None, self.trust_code)]
+        if with_files:
+            if self.is_sweep:
+                folder.require_ours()
+            for data in {one.data for one in configs}:
+                Selection(data)
+        return configs
+
+    def trial_numbers(self) -> list[int]:
+        return [trial.number for trial in choose(expand(load_config(self.config, self.overrides)), self.chosen)]
+
+    def arguments(self, config_folder: str | None = None) -> list[str]:
+        """Of `transformer`, for the whole job. The user's config file is named in full, or as in `config_folder`."""
+        name, (path, variant) = self.config, find_config(self.config)
+        if self.config_file:
+            name = f"{config_folder or path.absolute().parent}/{path.name}" + f":{variant}" * bool(variant)
+        flags = config_flags(name, self.overrides, self.trust_code)
+        return ["sweep" if self.is_sweep else "train", f"--workdir={self.workdir}", *flags]
+
+    def lanes(self, config_folder: str | None = None) -> list[list[str]]:
+        """The arguments of each part that runs beside the others. Trials are dealt out in turn."""
+        if not self.is_sweep or not (self.parallel or self.chosen):
+            return [self.arguments(config_folder)]
+        flags = [f"--trial={number}" for number in self.trial_numbers()]
+        count = min(self.parallel or 1, len(flags))
+        return [[*self.arguments(config_folder), *flags[lane::count]] for lane in range(count)]
+
+    @property
+    def config_file(self) -> Path | None:
+        """None if the config is named as a shipped one."""
+        return None if self.config.partition(":")[0] in shipped_configs() else find_config(self.config)[0]
+
+    def names(self, given: str | None, count: int) -> list[str]:
+        """For `count` cloud resources. By default, from the workdir, so that a second launch meets the first."""
+        if given and not re.fullmatch(r"[a-z]([-a-z0-9]{0,32}[a-z0-9])?", given):
+            raise UserError(f"--name is {given!r}. Use up to 34 small letters, digits and hyphens, from a letter.")
+        name = given or f"transformer-{hashlib.sha256(self.workdir.encode()).hexdigest()[:8]}"
+        return [name] if count == 1 else [f"{name}-{lane}" for lane in range(count)]
+
+    def local_paths(self) -> Iterator[tuple[str, Path]]:
+        """What the job reads and writes on a disk, each with the flag that names it. Downloads are left out."""
+        named = {(str(storage.locate(self.workdir)), "--workdir"): None}
+        for config in self.checked_configs():
+            data = config.data
+            downloads = SOURCES[data.download].sha256 if data.download and data.root.startswith("~") else ()
+            for key in ("train", "valid", "test", "vocabulary"):
+                for name, _ in listed_names(getattr(data, key), data.root):
+                    if (
+                        not re.match("(tfds|toy|holdout):", name)
+                        and f"{name}.{data.target_language}.gz" not in downloads
+                    ):
+                        named[str(resolve_name(name, data.root)), f"data.{key}"] = None
+            if config.train.init_from:
+                named[str(parent_of(config.train.init_from)[0]), "train.init_from"] = None
+        return ((flag, Path(path)) for path, flag in named if not storage.is_remote(path))
+
+
+def is_mounted(path: Path, mounted: Sequence[str]) -> bool:
+    return any(path.is_relative_to(storage.locate(folder)) for folder in mounted)

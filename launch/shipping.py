@@ -1,0 +1,100 @@
+"""Takes the user's code to cloud machines, which share nothing with this one.
+
+A shipment is a folder. `project/` is the checkout, `config/` has the user's config file, and `work/` is the workers'
+current directory, with the Python files of the user's. install.sh makes `.venv` there.
+"""
+
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from transformer.launch.job import Job, is_mounted
+
+import transformer
+from transformer import storage
+from transformer.console import log
+from transformer.errors import UserError
+from transformer.model.own_code import require_module
+from transformer.runs.provenance import commit_of
+
+CONFIG_FOLDER = "../config"
+_PROJECT = ("pyproject.toml", "README.md", "constraints.txt", "transformer", "configs", "launch")
+_MOST_BYTES = 100_000_000
+
+# A TPU VM's own Python may be too old, so uv finds or fetches another.
+_INSTALL = """\
+set -euo pipefail
+cd "$(dirname "$0")"
+export PATH="$PATH:$HOME/.local/bin"
+command -v uv >/dev/null || python3 -m pip install --quiet --user uv
+uv venv --quiet --clear --python '>=3.11,<3.14' .venv
+uv pip install --quiet --python .venv --compile-bytecode --constraints project/constraints.txt './project[{extras}]'
+"""
+
+
+def install_script(job: Job) -> str:
+    """TensorFlow goes along only if the workers may have to prepare WMT themselves."""
+    datas = [config.data for config in job.checked_configs()]
+    prepares = any("tfds:" in data.train and not storage.is_remote(data.cache) for data in datas)
+    if prepares:
+        log.warning(
+            "Every worker will download and prepare the corpus, on paid time and again after a preemption. "
+            "Run `transformer prepare` first, and give both it and this --config.data.cache=gs://BUCKET/cache."
+        )
+    return _INSTALL.format(extras="tpu,wmt" if prepares else "tpu")
+
+
+def preamble() -> str:
+    """Of a script in the shipment. After it, `python` is the installed one."""
+    return 'set -euo pipefail\ncd "$(dirname "$0")/work"\nexport PATH="$PWD/../.venv/bin:$PATH"\n'
+
+
+def require_reachable(job: Job, mounted: Sequence[str]) -> None:
+    for flag, path in job.local_paths():
+        if not is_mounted(path, mounted):
+            raise UserError(
+                f"{flag} is {path}, which the workers cannot reach. Give a gs:// address, "
+                "or name a folder that they all mount at the same path with --mounted."
+            )
+
+
+def pack(job: Job, checkout: str | None, scripts: Mapping[str, str], folder: Path) -> None:
+    project, configs = _find_checkout(checkout), job.checked_configs()
+    parts = {folder / "project" / name: project / name for name in _PROJECT}
+    parts |= {folder / "work" / file.name: file for file in Path.cwd().glob("*.py")}
+    for module in {require_module(name) for config in configs for name in config.model.own_code.values()}:
+        if module.name != "transformer":
+            parts[folder / "work" / module.name] = module
+    if job.config_file:
+        parts[folder / "config" / job.config_file.name] = job.config_file
+    files = {
+        destination / file.relative_to(source): file
+        for destination, source in parts.items()
+        for file in ([source] if source.is_file() else source.rglob("*"))
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    if sum(file.stat().st_size for file in files.values()) > _MOST_BYTES:
+        largest = max(files.values(), key=lambda file: file.stat().st_size)
+        raise UserError(f"The code to ship is over {_MOST_BYTES // 10**6} MB. Move {largest} and its like out of it.")
+    for destination, file in files.items():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, destination)
+    (folder / "work").mkdir(exist_ok=True)
+    (folder / "project/transformer/commit.txt").write_text(commit_of(project) or "")
+    for name, script in scripts.items():
+        (folder / name).write_text(script)
+
+
+def listing(scripts: Mapping[str, str], commands: Sequence[tuple[str, Sequence[str]]]) -> str:
+    """For a dry run. Each command comes with a word on when it runs."""
+    files = [f"# SHIPMENT/{name}\n{script}" for name, script in scripts.items()]
+    return "\n".join([*files, *(f"# {when}\n{shlex.join(command)}" for when, command in commands)])
+
+
+def _find_checkout(given: str | None) -> Path:
+    places = [Path(given).expanduser()] if given else [Path(transformer.__file__).parents[1], Path.cwd()]
+    for place in places:
+        if all((place / name).exists() for name in _PROJECT):
+            return place
+    raise UserError(f"The workers install a clone of this project, and {places[-1]} is none. Name one with --checkout.")

@@ -1,0 +1,137 @@
+"""Workdirs here are copies of one trained run, with other settings and translations written into them."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import transformer
+from tests.support.commands import call, refusal
+from transformer.data.languages import Languages
+from transformer.data.toy import read_toy
+from transformer.evaluation.scores import score_translations
+from transformer.evaluation.significance import seed_p
+
+REFERENCES = [target for _, target in read_toy("test", Languages("en", "de"))][:60]
+AWKWARD = "=1+1 $x$ & <b>50%</b> |_a_ \\input{x} #~^"
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+@pytest.fixture(scope="module")
+def make(trained):
+    def make(folder, errors, seed=0, references=REFERENCES, **model):
+        shutil.copytree(trained, folder)
+        rng = np.random.default_rng([seed, int(errors * 1000)])
+        lines = [" ".join("x" if rng.random() < errors else word for word in line.split()) for line in references]
+        for name, text in (("valid.txt", lines), ("valid.reference.txt", references)):
+            (folder / "translations" / name).write_text("".join(line + "\n" for line in text))
+        edit(folder / "config.json", lambda config: config.update(seed=seed) or config["model"].update(model))
+        edit(
+            folder / "results.json",
+            lambda results: results["valid"].update(score_translations(lines, references, "de")),
+        )
+        edit(folder / "provenance.json", lambda starts: starts[-1]["data"].update(valid=str(len(references))))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def runs(make, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for seed in range(3):
+        make(folder / f"a{seed}", 0.1, seed)
+    make(folder / "b", 0.4, dropout=0.3, options={"note": AWKWARD})
+    make(folder / "c", 0.1, norm="post")
+    index = {"metric": "bleu", "trials": {"a0": {"name": "base"}, "b": {"name": AWKWARD, "published": {"bleu": 24.9}}}}
+    (folder / "sweep.json").write_text(json.dumps(index))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def comparison(runs):
+    return transformer.compare(runs)
+
+
+def test_seeds_share_a_row_and_only_keys_that_differ_are_shown(comparison, runs, translator):
+    base, worse, same = comparison.rows
+    scores = [json.loads((runs / f"a{seed}/results.json").read_text())["valid"]["bleu"] for seed in range(3)]
+    assert [base["score"], base["score_sd"]] == pytest.approx([np.mean(scores), np.std(scores, ddof=1)])
+    assert (base["name"], base["seeds"], base["exceeds"]) == ("base", 3, None)
+    assert base["parameters"] == sum(array.size for array in translator.ensemble.parameters[0].values())
+    assert worse["settings"] == {"model.dropout": 0.3, "model.norm": "pre", "model.options.note": AWKWARD}
+    assert (worse["exceeds"], worse["published"]) == (["test set", "seeds"], {"bleu": 24.9})
+    assert (same["p_test_set"], same["exceeds"]) == (1, [])  # The same translations as the baseline's.
+
+
+def test_the_interval_and_the_paired_test_are_those_of_sacrebleus_command(make, tmp_path):
+    folders = [make(tmp_path / "a", 0.1), make(tmp_path / "b", 0.11, norm="post")]
+    files = [folder / "translations/valid.txt" for folder in folders]
+    command = [sys.executable, "-m", "sacrebleu", files[0].with_suffix(".reference.txt"), "-i", *files, "--paired-bs"]
+    expected = json.loads(subprocess.check_output([*command, "-f", "json"], stdin=subprocess.DEVNULL))
+    for row, system in zip(transformer.compare(folders).rows, expected, strict=True):
+        assert [row["score"], row["interval"], row["p_test_set"]] == pytest.approx(
+            [system["BLEU"][key] for key in ("score", "ci", "p_value")], abs=1e-4
+        )
+
+
+def test_the_noise_of_the_seed_is_students_t_test():
+    first, second = [30.1, 30.9, 30.4], [31.0, 31.8]
+    assert seed_p(first, second, [first, second]) == pytest.approx(stats.ttest_ind(first, second).pvalue)
+    assert seed_p([30], [31], [[30], [31]]) is None
+
+
+def test_it_warns_of_other_test_sets_vocabularies_and_unfinished_runs(make, language_model, tmp_path):
+    first, other = make(tmp_path / "x/run", 0.1), make(tmp_path / "y/run", 0.4, references=REFERENCES[:30])
+    (make(tmp_path / "unfinished", 0.1, norm="post") / "results.json").unlink()
+    result = call("compare", first, other, language_model, tmp_path / "unfinished", "--json")
+    assert all(words in result.err for words in ("different text", "different vocabularies", "not finished"))
+    rows = json.loads(result.out)["rows"]
+    assert len({row["name"] for row in rows}) == 4
+    assert [row["p_test_set"] for row in rows] == [None] * 4
+    assert [(row["perplexity"] is None, row["score"] is None) for row in rows[2:]] == [(False, True), (True, True)]
+
+
+def test_names_and_values_stay_text(comparison):
+    row = list(csv.DictReader(io.StringIO(comparison.table("csv"))))[1]
+    assert row["name"] == row["model.options.note"] == f"'{AWKWARD}"
+    assert float(row["difference"]) == comparison.rows[1]["difference"]
+    assert AWKWARD in [cell.text for cell in ElementTree.fromstring(comparison.table("html")).iter("td")]
+    assert r"=1+1 \$x\$ \& \<b\>50%\</b\> \|\_a\_ \\input{x} #\~^" in comparison.table("markdown")
+    assert r"\$x\$ \& \textless{}b\textgreater{}50\%" in comparison.table("latex")
+    assert r"\textbar{}\_a\_ \textbackslash{}input\{x\} \#\textasciitilde{}" in comparison.table("latex")
+
+
+def test_the_command_writes_a_table_and_curves(runs, tmp_path):
+    outputs = [f"--output={tmp_path}/{name}" for name in ("table.tex", "curves.svg")]
+    result = call("compare", runs / "b", runs / "a0", f"--baseline={runs}/a0", *outputs)
+    assert "Differences are from base" in result.out
+    assert r"\begin{tabular}" in (tmp_path / "table.tex").read_text()
+    assert ElementTree.parse(tmp_path / "curves.svg").getroot().tag.endswith("svg")
+
+
+def test_the_curves_are_the_logged_values(comparison, runs):
+    logged = [json.loads(line) for line in (runs / "a0/metrics.jsonl").read_text().splitlines()]
+    losses, _, scores = comparison.curves().axes
+    assert losses.lines[0].get_xydata().tolist() == [[line["step"] * 512 / 1e6, line["loss"]] for line in logged]
+    assert list(scores.lines[0].get_ydata()) == [line["valid_bleu"] for line in logged if "valid_bleu" in line]
+
+
+def test_mistakes(runs, tmp_path, language_model):
+    assert "at least one" in refusal("compare")
+    assert "holds none" in refusal("compare", tmp_path)
+    assert "Did you mean base" in refusal("compare", runs, "--baseline=bsae")
+    assert "sweep.test=true" in refusal("compare", language_model, "--split=test")
+    assert "Cannot tell the format" in refusal("compare", runs, f"--output={tmp_path}/table.xlsx")

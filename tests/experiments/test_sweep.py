@@ -1,0 +1,81 @@
+import signal
+
+import psutil
+import pytest
+
+import transformer
+from tests.support.commands import call, ended, job, losses, refusal, spawn, started, wait_until
+from tests.support.configs import sweep_file, tiny_config
+
+TWO = "trial('short') + trial('long', {'train.steps': 400, 'train.checkpoint_every': 100})"
+BROKEN = "trial('broken', {'model.attention': 'tests.support.own_modules:Missing'})"
+
+
+def test_a_failed_trial_is_named_the_others_go_on_and_only_what_is_left_runs_again(tmp_path, capsys):
+    config = transformer.load_config(sweep_file(tmp_path / "config.py", f"{BROKEN} + trial('fine')"))
+    with pytest.raises(transformer.RunError, match="1 of 2 trials failed: broken"):
+        transformer.sweep(config, tmp_path / "sweep")
+    assert "must define Missing" in capsys.readouterr().err
+    results = tmp_path / "sweep/fine/results.json"
+    written = results.stat().st_mtime_ns
+
+    config.train.log_every = 3  # Changes no result.
+    assert transformer.sweep(config, tmp_path / "sweep", trials=["fine"]) == {"fine": {"step": 6}}
+    assert results.stat().st_mtime_ns == written
+    config.train.steps = 8
+    assert transformer.sweep(config, tmp_path / "sweep", trials=[1]) == {"fine": {"step": 8}}
+    config.model.d_ff = 8
+    with pytest.raises(transformer.UserError, match=r"In the trial fine: .* model\.d_ff from 32 to 8"):
+        transformer.sweep(config, tmp_path / "sweep")
+
+
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [
+        ({"model.num_heads": 3}, "In the trial last: model.num_heads=3 does not divide"),
+        ({"mesh.tensor": 4}, "mesh.tensor=4 does not divide"),
+        ({"model.attention": "nowhere:Attention"}, "No module named 'nowhere'"),
+        ({"data.train": "nothing.tsv"}, "Found no corpus"),
+    ],
+)
+def test_every_trial_is_checked_before_the_first_starts(last, words, tmp_path):
+    config = sweep_file(tmp_path / "config.py", f"trial('first') + trial('last', {last})")
+    assert words in refusal("sweep", f"--config={config}", f"--workdir={tmp_path}/sweep")
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_mistakes(trained, tmp_path):
+    with pytest.raises(transformer.UserError, match="not a sweep's folder"):
+        transformer.sweep(tiny_config(sweep__seeds=[0]), trained)
+    assert "from 0 to 19" in refusal("sweep", "--config=table3", "--trial=20", f"--workdir={tmp_path}")
+    assert "needs --workdir" in refusal("sweep", "--config=table3")
+    assert "set it themselves: big" in call("sweep", "--config=table3", "--list", "--config.train.steps=5").err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_a_stopped_sweep_leaves_no_process_and_goes_on_when_run_again(stop, tmp_path):
+    config = sweep_file(tmp_path / "config.py", f"{TWO} + {BROKEN}")
+    command, long = ["sweep", f"--config={config}", f"--workdir={tmp_path}/sweep"], tmp_path / "sweep/long"
+    with started(*command) as sweep:
+        wait_until(lambda: losses(long), sweep)
+        (trainer,) = psutil.Process(sweep.pid).children()
+        sweep.send_signal(stop)
+        assert "failed" not in ended(sweep, 143 if stop == signal.SIGTERM else -stop).err
+    assert not trainer.is_running() or trainer.status() == psutil.STATUS_ZOMBIE
+    assert not (tmp_path / "sweep/broken").exists()
+    assert stop == signal.SIGKILL or (long / f"checkpoints/{max(losses(long))}").exists()
+
+    again = spawn(*command, status=1).err
+    assert "1 of 3 trials have finished already" in again
+    assert "1 of 3 trials failed: broken" in again
+    assert list(losses(long)) == list(range(1, 401))
+
+
+@pytest.mark.slow
+def test_two_hosts_run_the_same_trials_even_past_a_failure(tmp_path):
+    config = sweep_file(tmp_path / "config.py", f"trial('a') + {BROKEN} + trial('b', {{'model.d_ff': 8}})")
+    with job("sweep", f"--config={config}", f"--workdir={tmp_path}/sweep") as hosts:
+        assert all("1 of 3 trials failed: broken" in ended(host, 1).err for host in hosts)
+    for name in "ab":
+        assert '"processes": 2' in (tmp_path / "sweep" / name / "provenance.json").read_text()
+        assert (tmp_path / "sweep" / name / "results.json").exists()

@@ -1,0 +1,54 @@
+"""Trains as one process of a job, or alone."""
+
+import atexit
+import logging
+import os
+import re
+import signal
+from types import SimpleNamespace
+from typing import Any
+
+from transformer.cli.command_line import Flags
+from transformer.errors import Interrupted, UserError, exit_status
+
+
+def define(flags: Flags) -> None:
+    flags.switch("distributed", "Joins the other processes of a TPU pod, a Slurm job or a Kubernetes job.")
+    flags.text("coordinator_address", "HOST:PORT of process 0, to join processes that were started by hand.")
+    flags.number("num_processes", "How many processes were started by hand.")
+    flags.number("process_id", "Which of them this is, from 0.")
+
+
+def check(arguments: SimpleNamespace) -> None:
+    by_hand = _by_hand(arguments)
+    if by_hand != (None,) * 3 and (None in by_hand or not 0 <= arguments.process_id < arguments.num_processes):
+        raise UserError("Give all of --coordinator_address, --num_processes and a --process_id below that number.")
+    if arguments.coordinator_address and not re.fullmatch(r".+:[0-9]+", arguments.coordinator_address):
+        raise UserError(f"--coordinator_address is {arguments.coordinator_address!r}; it must be HOST:PORT.")
+
+
+def train(arguments: SimpleNamespace, config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """The results, in the process that is to print them."""
+    # Until the loop takes over there is nothing to save, and every file is written whole or not at all.
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+    from transformer.sharding import processes
+    from transformer.sharding.runtime import reuse_freed_memory
+    from transformer.training import run
+
+    # Each of Orbax's threads logs a traceback for an error that it raises too.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    if is_job := arguments.distributed or arguments.coordinator_address:
+        reuse_freed_memory()  # Joining starts threads.
+        processes.join(*_by_hand(arguments))
+    try:
+        results = run.train(config, workdir, trust_code=arguments.trust_code)
+    except BaseException as failure:
+        if is_job and not isinstance(failure, Interrupted):
+            # Before JAX's own exit, which waits for processes that may be waiting for this one.
+            atexit.register(os._exit, exit_status(failure))
+        raise
+    return results if processes.is_leader() else None
+
+
+def _by_hand(arguments: SimpleNamespace) -> tuple[Any, Any, Any]:
+    return arguments.coordinator_address, arguments.num_processes, arguments.process_id

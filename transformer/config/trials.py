@@ -1,0 +1,130 @@
+"""A sweep as a config file states it: named trials, grids, zipped lists and seeds."""
+
+import copy
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from transformer.config import fields
+from transformer.config.loading import override
+from transformer.config.schema import SweepConfig
+from transformer.errors import UserError
+
+MOST_TRIALS = 10_000
+_LONGEST_FOLDER = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """What a trial changes in the config, and the figures that someone has published for it."""
+
+    name: str
+    overrides: dict[str, Any]
+    published: dict[str, float]
+
+
+def trial(
+    name: str, overrides: Mapping[str, Any] | None = None, published: Mapping[str, float] | None = None
+) -> list[Change]:
+    """One named trial, in a list, so that `+` joins it to others. `published` may give `bleu` and `perplexity`."""
+    return [Change(name, dict(overrides or {}), dict(published or {}))]
+
+
+def zipped(values: Mapping[str, Sequence[Any]]) -> list[Change]:
+    """The first value of every key, then the second of every key, and so on."""
+    for key, listed in values.items():
+        if isinstance(listed, str) or not hasattr(listed, "__len__") or not len(listed):
+            raise UserError(f"A sweep needs a list of values for {key}, not {listed!r}.")
+    if len({len(listed) for listed in values.values()}) > 1:
+        lengths = ", ".join(f"{key} has {len(listed)}" for key, listed in values.items())
+        raise UserError(f"Zipped lists must be of one length, but {lengths}.")
+    rows = (dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True))
+    return [Change(",".join(f"{key.rpartition('.')[2]}={v}" for key, v in row.items()), row, {}) for row in rows]
+
+
+def grid(*axes: Mapping[str, Sequence[Any]] | list[Change]) -> list[Change]:
+    """Every combination. A list of trials is one axis, and each key of a dictionary is one."""
+    lists: list[list[Change]] = []
+    for axis in axes:
+        lists += [zipped({key: values}) for key, values in axis.items()] if isinstance(axis, Mapping) else [axis]
+    _require_few(math.prod(map(len, lists)))
+    return [
+        Change(",".join(part.name for part in parts), {k: v for part in parts for k, v in part.overrides.items()}, {})
+        for parts in itertools.product(*lists)
+    ]
+
+
+class Trial(NamedTuple):
+    """One run of a sweep."""
+
+    number: int
+    change: Change
+    name: str
+    config: ConfigDict
+
+    @property
+    def folder(self) -> str:
+        """From the name alone, so that adding a trial moves no other."""
+        safe = re.sub(r"^[.-]|[^\w.,=+-]", "_", self.name)[:_LONGEST_FOLDER]
+        return safe if safe == self.name else f"{safe}-{hashlib.sha256(self.name.encode()).hexdigest()[:6]}"
+
+
+def sweep_settings(config: ConfigDict) -> SweepConfig:
+    values = dict(config.get("sweep", {}))
+    return fields.build(SweepConfig, {key: value for key, value in values.items() if key != "trials"}, "sweep.")
+
+
+def expand(config: ConfigDict) -> list[Trial]:
+    """Every trial with each seed. All have the first seed before any has the second."""
+    settings, changes = sweep_settings(config), config.get("sweep", {}).get("trials") or []
+    if not isinstance(changes, Sequence) or not all(isinstance(change, Change) for change in changes):
+        raise UserError("sweep.trials must be made of transformer.trial, grid and zipped, joined with +.")
+    if not changes and not settings.seeds:
+        raise UserError("This config has no sweep. Set sweep.trials in its file, or --config.sweep.seeds=0,1,2.")
+    _require_few(len(changes) * max(len(settings.seeds), 1))
+    trials: list[Trial] = []
+    for seed, change in itertools.product(settings.seeds or [config.seed], changes or trial("base")):
+        if settings.seeds and "seed" in change.overrides:
+            raise UserError(f"The trial {change.name} sets seed, and so does sweep.seeds. Keep one of them.")
+        own = copy.deepcopy(config.to_dict() | {"sweep": {}})
+        name = change.name + f",seed={seed}" * (seed != config.seed)
+        trials.append(Trial(len(trials), change, name, ConfigDict(own, type_safe=False)))
+        try:
+            for key, value in (
+                {"seed": seed} | change.overrides | ({} if settings.test else {"data.test": ""})
+            ).items():
+                override(trials[-1].config, key, value)
+        except UserError as error:
+            raise UserError(f"In the trial {name}: {error}") from None
+    _require_own_folders(trials)
+    return trials
+
+
+def choose(trials: list[Trial], wanted: Sequence[str | int] | None) -> list[Trial]:
+    """By number or by name. Without a choice, all."""
+    known = {key: one for one in trials for key in (one.name, str(one.number))}
+    for key in wanted or ():
+        if str(key) not in known:
+            raise UserError(
+                f"There is no trial {key!r}. Give a number from 0 to {len(trials) - 1}, or a name from --list."
+            )
+    return [known[key] for key in dict.fromkeys(map(str, wanted))] if wanted else trials
+
+
+def _require_few(count: int) -> None:
+    if count > MOST_TRIALS:
+        raise UserError(f"This sweep has {count:,} trials, and the limit is {MOST_TRIALS:,}. Split it.")
+
+
+def _require_own_folders(trials: list[Trial]) -> None:
+    taken = {"", "logs", "sweep.json"}
+    for one in trials:
+        if not one.name.strip() or one.folder.casefold() in taken:
+            raise UserError(f"The name {one.name!r} of trial {one.number} is empty or taken. Each needs its own.")
+        taken.add(one.folder.casefold())

@@ -1,0 +1,113 @@
+"""Runs a config's trials, each in a subfolder. Run again, it skips those that have finished and resumes the rest."""
+
+import dataclasses
+import gc
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from transformer import storage
+from transformer.config.resolving import resolve
+from transformer.config.schema import Config
+from transformer.config.trials import Trial, choose, expand, sweep_settings
+from transformer.console import log
+from transformer.data.selection import Selection
+from transformer.errors import RunError, UserError
+from transformer.model.own_code import require_module
+from transformer.runs import resuming
+from transformer.runs.checkpoints import finished_steps
+from transformer.runs.parents import inherit
+from transformer.runs.sweep_folder import SweepFolder
+from transformer.runs.workdir import Workdir
+from transformer.sharding.mesh import mesh_shape
+
+
+def sweep(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    *,
+    trials: Sequence[str | int] | None = None,
+    trust_code: bool = False,
+) -> dict[str, dict[str, Any]]:
+    """Trains in this process, and returns each trial's results by its name. `trials` picks some, by number or name.
+
+    If some fail, the others still run, and then `RunError` names them.
+    """
+    import jax
+
+    from transformer.training.run import train
+
+    def in_this_process(trial: Trial, run: Workdir) -> None:
+        try:
+            train(trial.config, run.path, trust_code=trust_code)
+        finally:
+            jax.clear_caches()  # The next trial is another program, and needs the memory.
+            gc.collect()
+
+    return run_trials(config, workdir, trials, trust_code, in_this_process)
+
+
+def run_trials(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    wanted: Sequence[str | int] | None,
+    trust_code: bool,
+    run_trial: Callable[[Trial, Workdir], None],
+) -> dict[str, dict[str, Any]]:
+    """Touches no device, so that `run_trial` may start a process that takes them all."""
+    if not isinstance(config, ConfigDict):
+        raise UserError("sweep needs a ConfigDict, such as transformer.load_config('table3') returns.")
+    folder, every_trial = SweepFolder(workdir), expand(config)
+    folder.require_ours()
+    trials = choose(every_trial, wanted)
+    # Settled before any trial starts, so that all hosts of a job settle it alike.
+    configs = {trial.number: checked(trial, folder.workdir(trial), trust_code) for trial in trials}
+    pending = [trial for trial in trials if not _is_finished(configs[trial.number], folder.workdir(trial))]
+    for data in {configs[trial.number].data for trial in pending}:
+        Selection(data)  # Refuses a corpus that is not there.
+    folder.write_index(every_trial, sweep_settings(config).metric)
+    if len(pending) < len(trials):
+        log.info(f"{len(trials) - len(pending)} of {len(trials)} trials have finished already.")
+
+    failed = []
+    for trial in pending:
+        log.info(f"Trial {trial.number}, {trial.name}")
+        try:
+            run_trial(trial, folder.workdir(trial))
+        except Exception as error:  # A researcher's module may raise anything.
+            if len(trials) == 1:
+                raise
+            log.warning(f"The trial {trial.name} failed: {error}", exc_info=not isinstance(error, UserError | RunError))
+            failed.append(trial.name)
+    if failed:
+        raise RunError(f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them.")
+    files = {trial.name: folder.workdir(trial).results_file for trial in trials}
+    return {name: storage.read_json(file) for name, file in files.items() if file.exists()}
+
+
+def checked(trial: Trial, workdir: Workdir | None, trust_code: bool) -> Config:
+    try:
+        return checked_config(trial.config, workdir, trust_code)
+    except UserError as error:
+        raise UserError(f"In the trial {trial.name}: {error}") from None
+
+
+def checked_config(config: ConfigDict, workdir: Workdir | None, trust_code: bool) -> Config:
+    """Refuses all that training would, as far as that shows without the data and the devices."""
+    resolved = resolve(inherit(config, workdir, trust_code))
+    mesh_shape(resolved.mesh, resolved.model, devices=abs(math.prod(dataclasses.astuple(resolved.mesh))))
+    for reference in resolved.model.own_code.values():
+        require_module(reference)
+    if workdir is not None:
+        workdir.require_ours()
+        if finished_steps(workdir):
+            resuming.require_same_run(workdir.read_config(), resolved, workdir)
+    return resolved
+
+
+def _is_finished(config: Config, workdir: Workdir) -> bool:
+    """With the same results as this config would give."""
+    return workdir.results_file.exists() and resuming.meaning(workdir.read_config()) == resuming.meaning(config)

@@ -1,0 +1,179 @@
+"""A comparison as a table. Names and values stay text in every format."""
+
+import csv
+import html
+import io
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from transformer.errors import UserError, suggest
+
+METRICS = {"bleu": "BLEU", "paper_bleu": "paper BLEU", "token_bleu": "token BLEU", "chrf": "chrF"}
+BY_SUFFIX = {"txt": "text", "md": "markdown", "tex": "latex", "csv": "csv", "json": "json", "html": "html"}
+
+Cells = list[list[str]]  # The first row is the header.
+
+_MOST_KEY_COLUMNS = 4
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "[": "{[}",  # After a row's end, these two would be read as its options.
+    "*": "{*}",
+}
+
+
+def render(comparison: dict[str, Any], format: str) -> str:
+    if format == "json":
+        return json.dumps(comparison, ensure_ascii=False)
+    if format == "csv":
+        return _csv(comparison)
+    layouts = {"text": _text, "markdown": _markdown, "latex": _latex, "html": _html}
+    if format not in layouts:
+        raise UserError(f"There is no format {format!r}. {suggest(format, BY_SUFFIX.values())}")
+    return layouts[format](*_for_reading(comparison))
+
+
+def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
+    """The cells and the notes below them. A column with nothing in it is left out."""
+    rows, metric = comparison["rows"], METRICS[comparison["metric"]]
+    baseline = next(row for row in rows if row["name"] == comparison["baseline"])
+    keys = _short_keys(list(baseline["settings"]))
+
+    def shown(template: str, *names: str) -> list[str]:
+        values = (
+            [(row | {f"published_{k}": v for k, v in row["published"].items()}).get(n) for n in names] for row in rows
+        )
+        return ["" if None in found else template.format(*found) for found in values]
+
+    def changes(row: dict[str, Any]) -> dict[str, Any]:
+        return {keys[key]: v for key, v in row["settings"].items() if row is baseline or v != baseline["settings"][key]}
+
+    notes, columns = [f"Scores on data.{comparison['split']}."], {"run": shown("{}", "name")}
+    if len(keys) <= _MOST_KEY_COLUMNS:
+        columns |= {key: [_value(changes(row).get(key, "")) for row in rows] for key in keys.values()}
+    else:
+        columns["changes"] = ["" if row is baseline else _assignments(changes(row)) for row in rows]
+        notes.append(f"{baseline['name']} has {_assignments(changes(baseline))}.")
+    columns |= {
+        "parameters": shown("{:,}", "parameters"),
+        "n": shown("{}", "seeds") if any(row["seeds"] > 1 for row in rows) else [],
+        "perplexity": shown("{:.2f}", "perplexity"),
+        "published ppl": shown("{:.2f}", "published_perplexity"),
+        metric: shown("{:.2f} ± {:.2f}", "score", "interval"),
+        "published BLEU": shown("{:.1f}", "published_bleu"),
+        "sd": shown("{:.2f}", "score_sd"),
+        "difference": shown("{:+.2f}", "difference"),
+        "p test set": shown("{:.3f}", "p_test_set"),
+        "p seeds": shown("{:.3f}", "p_seeds"),
+        "beyond the noise of": [
+            "" if row["exceeds"] is None else ", ".join(row["exceeds"]) or "nothing" for row in rows
+        ],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    notes += ["± is the 95% bootstrap interval."] * (metric in columns)
+    notes += ["Scores are means over n seeds, and sd is their standard deviation."] * ("sd" in columns)
+    if "difference" in columns:
+        notes.append(f"Differences are from {baseline['name']}, and count at p < 0.05.")
+        notes += ["The noise of the seed is unknown until a row has two seeds."] * ("p seeds" not in columns)
+    cells = [list(columns), *map(list, zip(*columns.values(), strict=True))]
+    return [list(map(_one_line, row)) for row in cells], list(map(_one_line, notes))
+
+
+def _short_keys(keys: list[str]) -> dict[str, str]:
+    """Without their group, where that leaves no doubt."""
+    ends = [key.rpartition(".")[2] for key in keys] + ["run", "n", "sd", "parameters", "perplexity", "difference"]
+    return {key: end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=False)}
+
+
+def _assignments(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_value(value)}" for key, value in values.items())
+
+
+def _value(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
+
+
+def _aligned(cells: Cells, escape: Callable[[str], str] = str) -> Cells:
+    columns = [list(map(escape, column)) for column in zip(*cells, strict=True)]
+    padded = [
+        [(str.rjust if is_numeric else str.ljust)(cell, max(map(len, column))) for cell in column]
+        for column, is_numeric in zip(columns, _numeric(cells), strict=True)
+    ]
+    return list(map(list, zip(*padded, strict=True)))
+
+
+def _numeric(cells: Cells) -> list[bool]:
+    return [all(re.fullmatch(r"[-+\d.,e± ]*", cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
+
+
+def _text(cells: Cells, notes: list[str]) -> str:
+    return "\n".join([*("  ".join(row).rstrip() for row in _aligned(cells)), "", *notes])
+
+
+def _markdown(cells: Cells, notes: list[str]) -> str:
+    def escape(text: str) -> str:
+        # An underscore within a word is no emphasis.
+        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+    header, *rows = ("| " + " | ".join(map(escape, row)) + " |" for row in cells)
+    rule = "|" + "".join("--:|" if is_numeric else "---|" for is_numeric in _numeric(cells))
+    return "\n".join([header, rule, *rows, "", *map(escape, notes)])
+
+
+def _latex(cells: Cells, notes: list[str]) -> str:
+    """It needs the booktabs package."""
+    header, *rows = (
+        " & ".join(row) + r" \\" for row in _aligned(cells, lambda text: text.translate(str.maketrans(_LATEX)))
+    )
+    layout = "".join("r" if is_numeric else "l" for is_numeric in _numeric(cells))
+    lines = [
+        rf"\begin{{tabular}}{{{layout}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join([*(f"% {note}" for note in notes), *lines])
+
+
+def _html(cells: Cells, notes: list[str]) -> str:
+    def row(tag: str, texts: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    # The classes keep a notebook's MathJax away from dollar signs.
+    table = row("th", cells[0]) + "".join(row("td", texts) for texts in cells[1:])
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><table>{table}</table><p>{html.escape(" ".join(notes))}</p></div>'
+    )
+
+
+def _csv(comparison: dict[str, Any]) -> str:
+    """Every value unrounded. A spreadsheet would run text that starts like a formula, so it gets an apostrophe."""
+
+    def flat(row: dict[str, Any]) -> dict[str, Any]:
+        values = {comparison["metric"] if key == "score" else key: value for key, value in row.items() if key != "runs"}
+        published = {f"published_{key}": value for key, value in values.pop("published").items()}
+        values |= {"exceeds": ", ".join(row["exceeds"] or ())}
+        return {"name": row["name"]} | values.pop("settings") | values | published
+
+    def as_text(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    rows, text = [flat(row) for row in comparison["rows"]], io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)
+    return text.getvalue().removesuffix("\n")

@@ -1,0 +1,70 @@
+"""The attention weights of one sentence pair, from the model's ordinary forward pass."""
+
+import re
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from transformer.data.batch import Batch, TokenPairs
+from transformer.data.vocabulary import Vocabulary
+from transformer.errors import UserError
+from transformer.inference.ensemble import Ensemble
+from transformer.model.attention import MultiHeadAttention
+from transformer.plots.attention import KINDS, Heads
+
+_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
+
+def heads_of(ensemble: Ensemble, vocabulary: Vocabulary, source: list[int], target: list[int]) -> dict[str, Heads]:
+    if len(ensemble.parameters) > 1:
+        raise UserError("An ensemble's members attend differently. Look at one --workdir at a time.")
+    # A padded row, so that sentences of like length share one compiled program.
+    length = max(32, 1 << (max(len(source), len(target)) - 1).bit_length())
+    batch = TokenPairs.of([source], [target], vocabulary.eos).batch(np.zeros(1, int), np.zeros(1, int), (1, length))
+    weights = jax.device_get(_weights(ensemble, batch))
+    given, written = (readable(vocabulary.pieces(tokens)) for tokens in (source, target))
+    read = ["<s>", *written[:-1]]
+    labels = {"encoder": (given, given), "decoder": (read, read), "cross": (written, given)}
+    return {
+        kind: Heads(np.concatenate(weights[kind], dtype=np.float32)[..., : len(queries), : len(keys)], queries, keys)
+        for kind, (queries, keys) in labels.items()
+        if weights[kind]
+    }
+
+
+def readable(pieces: Sequence[str]) -> list[str]:
+    """A piece that goes on with a word starts with ·, and the bytes of one character are shown as it, numbered."""
+    labels: list[str] = []
+    spelt = b""
+    for index, piece in enumerate(pieces):
+        if byte := _BYTE.fullmatch(piece):
+            spelt += bytes.fromhex(byte[1])
+            following = _BYTE.fullmatch(pieces[index + 1]) if index + 1 < len(pieces) else None
+            if not (following and following[1][0] in "89AB"):  # Those bytes continue a character in UTF-8.
+                character = _visible(spelt.decode(errors="replace"))
+                labels += [character + f" {i + 1}/{len(spelt)}" * (len(spelt) > 1) for i in range(len(spelt))]
+                spelt = b""
+        elif piece.startswith("▁"):
+            labels.append(_visible(piece[1:].replace("▁", "␣")) or "␣")
+        else:
+            labels.append("·" * piece[0].isalnum() + _visible(piece))
+    return labels
+
+
+def _visible(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+@jax.jit
+def _weights(ensemble: Ensemble, batch: Batch) -> dict[str, list[Array]]:
+    (model,) = ensemble.models()
+    model.set_attributes(keeps_weights=True, raise_if_not_found=False)
+    model(batch.source, batch.target)
+    found = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, MultiHeadAttention)]
+    attentions = [node for _, node in sorted(found, key=lambda item: [f"{part:>8}" for part in item[0]])]
+    if not attentions or any(getattr(attention.weights, "ndim", 0) != 4 for attention in attentions):
+        raise UserError("Nothing to draw: each attention must return its weights as [batch, heads, queries, keys].")
+    return {kind: [one.weights for one in attentions if one.role == kind] for kind in KINDS}  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Pictures from arrays. Text in them is never read as markup."""
