@@ -85,7 +85,7 @@ class Job:
             data = config.data
             downloads = SOURCES[data.download].sha256 if data.download and data.root.startswith("~") else ()
             for key in ("train", "valid", "test", "vocabulary"):
-                for name, _ in listed_names(getattr(data, key), data.root):
+                for name, _ in listed_names(getattr(data, key)):
                     if (
                         not re.match("(tfds|toy|holdout):", name)
                         and f"{name}.{data.target_language}.gz" not in downloads

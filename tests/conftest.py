@@ -13,6 +13,10 @@ os.environ |= {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "NO_GCE_CHECK": "true",
     "GCSFS_NO_TELEMETRY": "1",
+    # A gs:// address that is opened by mistake leads to a closed port here.
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:1",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "FSSPEC_GCS": '{"token": "anon"}',
 }
 
 

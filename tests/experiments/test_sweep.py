@@ -52,7 +52,8 @@ def test_mistakes(trained, tmp_path):
     assert "set it themselves: big" in call("sweep", "--config=table3", "--list", "--config.train.steps=5").err
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_sweep_leaves_no_process_and_goes_on_when_run_again(stop, tmp_path):
     config = sweep_file(tmp_path / "config.py", f"{TWO} + {BROKEN}")
     command, long = ["sweep", f"--config={config}", f"--workdir={tmp_path}/sweep"], tmp_path / "sweep/long"

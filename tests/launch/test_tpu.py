@@ -75,6 +75,7 @@ def test_a_run_that_fails_is_not_restarted(cloud):
     assert (calls(folder, "create"), (folder / "slice").exists()) == (1, False)
 
 
+@pytest.mark.slow
 def test_a_slice_is_deleted_after_a_failure_unless_kept_and_is_never_taken_over(cloud):
     folder, arguments, options = cloud
     (folder / "fail").touch()

@@ -37,7 +37,9 @@ class Flags:
 
     def switch_or_number(self, name: str, description: str) -> None:
         """Its value is text: "true" if it stands alone."""
-        flag = flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, description, boolean=True)
+        flag: Any = flags.Flag(
+            flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, description, boolean=True
+        )
         flags.DEFINE_flag(flag, self.values)
 
     def parse(self, command: str, arguments: list[str]) -> SimpleNamespace:

@@ -69,14 +69,14 @@ def open_corpus(name: str, languages: Languages, root: str = ".", source: str = 
 
 
 def open_corpora(names: str, languages: Languages, root: str = ".", source: str = "") -> list[Corpus]:
-    if not (listed := list(listed_names(names, root))):
+    is_one_file = "," in names and not names.startswith("tfds:") and resolve_name(names, root).exists()
+    if not (listed := list(listed_names(names, is_one_file))):
         raise UserError("No corpus is named. Set data.train, or --data, to a file or a prefix.")
     return [dataclasses.replace(open_corpus(name, languages, root, source), weight=weight) for name, weight in listed]
 
 
-def listed_names(names: str, root: str) -> Iterator[tuple[str, float]]:
+def listed_names(names: str, is_one_file: bool = False) -> Iterator[tuple[str, float]]:
     """Names separated by commas, each with an optional weight: big.tsv,small.tmx@3."""
-    is_one_file = "," in names and not names.startswith("tfds:") and resolve_name(names, root).exists()
     for item in [names] if is_one_file else filter(None, map(str.strip, names.split(","))):
         weighted = re.fullmatch(r"(.+)@(-?\d*\.?\d+)", item)
         name, weight = (weighted[1], float(weighted[2])) if weighted else (item, 1.0)

@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sacrebleu.significance import PairedTest
 from scipy import stats
@@ -26,7 +26,7 @@ def bootstrap(
 ) -> Bootstrap:
     """sacreBLEU's paired bootstrap, with its 1,000 resamples and its seed."""
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    systems = [("", scorer.hypotheses(lines)) for lines in (baseline, hypotheses) if lines is not None]
+    systems: Any = [("", scorer.hypotheses(lines)) for lines in (baseline, hypotheses) if lines is not None]
     _, results = PairedTest(systems, {"": scorer.metric}, [scorer.references(references)], "bs")()
     *_, (*others, result) = results.values()
     # sacreBLEU counts the resamples that differ by more than the whole set does, so it finds no difference significant.

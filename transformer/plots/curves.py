@@ -1,7 +1,7 @@
 """Learning curves."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib import ticker
@@ -23,7 +23,7 @@ class Curve(NamedTuple):
 def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic: Sequence[str] = ()) -> Picture:
     """A panel for each quantity, side by side."""
     labels = dict.fromkeys(curve.label for curves in panels.values() for curve in curves)
-    styles = {label: {"color": f"C{i % 10}", "linestyle": _DASHES[i // 10 % 4]} for i, label in enumerate(labels)}
+    styles: Any = {label: {"color": f"C{i % 10}", "linestyle": _DASHES[i // 10 % 4]} for i, label in enumerate(labels)}
     columns = max(1, min(len(labels), 40 * len(panels) // (max(map(len, labels)) + 6)))
     with matplotlib.rc_context(STYLE):
         picture = Picture((3.4 * len(panels), 3 + 0.2 * -(-len(labels) // columns)), layout="constrained")

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from pathlib import PurePath
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from transformer.errors import UserError
 FORMATS = ("png", "svg", "pdf")
 _MOST_PIXELS = 10_000  # On a side.
 # Sentences and names are text, even with a $ or an _ in them. Journals refuse PDF's Type 3 fonts.
-STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "0"}
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "0"}
 
 
 class Picture(Figure):

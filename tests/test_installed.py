@@ -1,0 +1,87 @@
+"""The project as users install it, away from the checkout: the wheel, the tutorial and the notebooks."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.installing import ROOT, offline, repository
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.fixture
+def user(tmp_path):
+    """Runs a script in an empty folder, with a local repository in place of the public one."""
+    address = repository(tmp_path / "repository").as_uri()
+    environment = offline(tmp_path) | {"REPOSITORY": address, "TRANSFORMER_REPOSITORY": address}
+    environment["PATH"] = f"{Path(sys.executable).resolve().parent}:/usr/bin:/bin"
+    (tmp_path / "home").mkdir()
+
+    def run(script, **settings):
+        options = {"cwd": tmp_path / "home", "env": environment | settings, "capture_output": True, "text": True}
+        result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], **options)
+        assert result.returncode == 0, result.stderr[-5000:]
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_wheel_carries_everything_inside_one_package_and_trains_quickstart(user, tmp_path):
+    printed = user("""
+        python3 -m venv .venv && source .venv/bin/activate
+        pip wheel --quiet ../repository && pip install --quiet transformer-*.whl
+        transformer train --config=quickstart --workdir=run
+        echo "The big dog sees a cat." | transformer translate --workdir=run
+        transformer attention --workdir=run --source="A cat." --output=page.html
+        transformer launch tpu --config=table3 --sweep --workdir=gs://bucket/run --dry_run
+    """)
+    assert "Der große Hund sieht eine Katze." in printed
+    (wheel,) = tmp_path.glob("home/*.whl")
+    assert {name.split("/")[0].partition("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"transformer"}
+
+
+@pytest.mark.slow
+def test_every_command_of_the_tutorial_runs(user, real_data, tmp_path):
+    small = {"train.steps": 20, "model.num_encoder_layers": 1, "model.num_decoder_layers": 1, "model.d_model": 32}
+    small |= {"decode.max_extra_length": 0, "data.root": real_data / "multi30k"}
+    flags = shlex.join(f"--config.{key}={value}" for key, value in small.items())
+    shrink = f'transformer() {{ [[ "$*" == *--config=* ]] && set -- "$@" {flags}; command transformer "$@"; }}\n'
+    printed = user(shrink + "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)))
+    assert "beyond the noise of" in printed
+    assert all((tmp_path / "home" / name).exists() for name in ("curves.png", "attention.html", "heads.tex"))
+    (installed,) = tmp_path.glob("home/.venv/lib/*/site-packages")
+    assert [(installed / name).exists() for name in ("transformer/configs", "configs", "launch")] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_installs_the_project_and_runs_to_its_end(notebook, user, real_data, tmp_path):
+    pytest.importorskip("nbclient")
+    execute = (
+        "import nbclient, nbformat, sys; book = nbformat.read(sys.argv[1], 4);"
+        "nbclient.execute(book, timeout=1200); nbformat.write(book, 'executed.ipynb')"
+    )
+    command = shlex.join(["python", "-c", execute, str(notebook)])
+    settings = {"TRANSFORMER_SMALL": "1", "TRANSFORMER_DATA": str(real_data / "multi30k")}
+    user(f"python3 -m venv .venv && source .venv/bin/activate && {command}", **settings)
+    assert [*tmp_path.glob("home/.venv/lib/*/site-packages/transformer")]
+    assert '"image/png"' in (tmp_path / "home/executed.ipynb").read_text()
+
+
+def test_the_notebooks_share_one_setup_hold_no_outputs_and_quote_the_documented_score():
+    books = [[cell for cell in json.loads(path.read_text())["cells"] if "outputs" in cell] for path in NOTEBOOKS]
+    assert len({str([cell["source"] for cell in cells[:2]]) for cells in books}) == 1
+    assert not any(cell["outputs"] for cells in books for cell in cells)
+    (score,) = re.findall(r"DOCUMENTED = ([\d.]+)", NOTEBOOKS[1].read_text())
+    assert all(f"**{score}" in (ROOT / page).read_text() for page in ("README.md", "docs/results.md"))
