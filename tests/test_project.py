@@ -15,7 +15,10 @@ from tests.support.models import log_probabilities, one_a_row, random_model, ran
 from transformer.cli.command_line import Flags
 from transformer.cli.main import COMMANDS
 from transformer.config.loading import shipped_configs
+from transformer.config.resolving import resolve
+from transformer.config.trials import expand
 from transformer.experiments.comparing import Comparison
+from transformer.experiments.planning import plan
 from transformer.inference.translator import Translator
 from transformer.plots.attention import AttentionMaps
 
@@ -119,3 +122,19 @@ def test_the_docs_own_attention_equals_the_papers_until_it_learns_a_bias(tmp_pat
     )
     np.testing.assert_allclose(log_probabilities(own, unbiased | weights, batch), expected, atol=1e-5)
     assert not np.allclose(log_probabilities(own, own_weights | weights, batch), expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_table_3_in_the_docs_is_that_of_the_config():
+    page = (ROOT / "docs/paper.md").read_text()
+    for trial in expand(transformer.load_config("table3")):
+        count, published = plan(resolve(trial.config))["parameters"], trial.change.published
+        row = rf"`{trial.name}` \| {count:,} \|.*\| {published['perplexity']:.2f} \| {published['bleu']} \|"
+        assert re.search(row, page), trial.name
+
+
+def test_the_docs_sweep_has_its_trials(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "sizes.py").write_text(code)
+    folders = [trial.folder for trial in expand(transformer.load_config(tmp_path / "sizes.py"))]
+    assert (len(folders), folders[1], folders[7]) == (12, "rotary", "rotary,seed=1")
