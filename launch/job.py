@@ -2,20 +2,20 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformer import storage
 from transformer.config.loading import config_flags, find_config, load_config, shipped_configs
-from transformer.config.schema import Config
-from transformer.config.trials import choose, expand
-from transformer.data.corpus import listed_names, resolve_name
+from transformer.config.schema import Config, DataConfig
+from transformer.config.trials import Trial, choose, expand
+from transformer.data.corpus import listed_names, stands_alone
 from transformer.data.download import SOURCES
 from transformer.data.selection import Selection
 from transformer.errors import UserError
 from transformer.experiments.sweeping import checked, checked_config
-from transformer.runs.parents import parent_of
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
 
@@ -34,11 +34,12 @@ class Job:
 
     def checked_configs(self, with_files: bool = False) -> list[Config]:
         """Of every run. `with_files` also refuses what the workdir or the data would."""
-        config, folder = load_config(self.config, self.overrides), SweepFolder(self.workdir)
+        folder = SweepFolder(self.workdir)
         if self.is_sweep:
-            trials = choose(expand(config), self.chosen)
+            trials = self.trials()
             configs = [checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in trials]
         else:
+            config = load_config(self.config, self.overrides)
             configs = [checked_config(config, Workdir(self.workdir) if with_files else None, self.trust_code)]
         if with_files:
             if self.is_sweep:
@@ -47,8 +48,8 @@ class Job:
                 Selection(data)
         return configs
 
-    def trial_numbers(self) -> list[int]:
-        return [trial.number for trial in choose(expand(load_config(self.config, self.overrides)), self.chosen)]
+    def trials(self) -> list[Trial]:
+        return choose(expand(load_config(self.config, self.overrides)), self.chosen)
 
     def arguments(self, config_folder: str | None = None) -> list[str]:
         """Of `transformer`, for the whole job. The user's config file is named in full, or as in `config_folder`."""
@@ -62,7 +63,7 @@ class Job:
         """The arguments of each part that runs beside the others. Trials are dealt out in turn."""
         if not self.is_sweep or not (self.parallel or self.chosen):
             return [self.arguments(config_folder)]
-        flags = [f"--trial={number}" for number in self.trial_numbers()]
+        flags = [f"--trial={trial.name}" for trial in self.trials()]
         count = min(self.parallel or 1, len(flags))
         return [[*self.arguments(config_folder), *flags[lane::count]] for lane in range(count)]
 
@@ -78,23 +79,21 @@ class Job:
         name = given or f"transformer-{hashlib.sha256(self.workdir.encode()).hexdigest()[:8]}"
         return [name] if count == 1 else [f"{name}-{lane}" for lane in range(count)]
 
-    def local_paths(self) -> Iterator[tuple[str, Path]]:
-        """What the job reads and writes on a disk, each with the flag that names it. Downloads are left out."""
-        named = {(str(storage.locate(self.workdir)), "--workdir"): None}
+    def local_paths(self) -> list[tuple[str, str]]:
+        """What the job needs of a disk, as it is spelt, each after the flag that names it. Downloads are left out."""
+        named = [("--workdir", self.workdir)]
         for config in self.checked_configs():
-            data = config.data
-            downloads = SOURCES[data.download].sha256 if data.download and data.root.startswith("~") else ()
-            for key in ("train", "valid", "test", "vocabulary"):
-                for name, _ in listed_names(getattr(data, key)):
-                    if (
-                        not re.match("(tfds|toy|holdout):", name)
-                        and f"{name}.{data.target_language}.gz" not in downloads
-                    ):
-                        named[str(resolve_name(name, data.root)), f"data.{key}"] = None
-            if config.train.init_from:
-                named[str(parent_of(config.train.init_from)[0]), "train.init_from"] = None
-        return ((flag, Path(path)) for path, flag in named if not storage.is_remote(path))
+            named += [*_corpus_paths(config.data), ("train.init_from", config.train.init_from)]
+        return [(flag, path) for flag, path in dict.fromkeys(named) if path and not storage.is_remote(path)]
 
 
-def is_mounted(path: Path, mounted: Sequence[str]) -> bool:
-    return any(path.is_relative_to(storage.locate(folder)) for folder in mounted)
+def is_mounted(path: str, mounted: Sequence[str]) -> bool:
+    return any(Path(storage.locate(path)).is_relative_to(storage.locate(folder)) for folder in mounted)
+
+
+def _corpus_paths(data: DataConfig) -> Iterator[tuple[str, str]]:
+    downloads = SOURCES[data.download].sha256 if data.download and data.root.startswith("~") else ()
+    for key in ("train", "valid", "test", "vocabulary"):
+        for name, _ in listed_names(getattr(data, key)):
+            if not re.match("(tfds|toy|holdout):", name) and f"{name}.{data.target_language}.gz" not in downloads:
+                yield f"data.{key}", name if stands_alone(name) else os.path.join(data.root, name)

@@ -36,13 +36,13 @@ uv pip install --quiet --python .venv --compile-bytecode --constraints project/c
 def install_script(job: Job) -> str:
     """TensorFlow goes along only if the workers may have to prepare WMT themselves."""
     datas = [config.data for config in job.checked_configs()]
-    prepares = any("tfds:" in data.train and not storage.is_remote(data.cache) for data in datas)
-    if prepares:
+    caches = [data.cache for data in datas if "tfds:" in data.train + data.valid + data.test]
+    if not all(map(storage.is_remote, caches)):
         log.warning(
             "Every worker will download and prepare the corpus, on paid time and again after a preemption. "
             "Run `transformer prepare` first, and give both it and this --config.data.cache=gs://BUCKET/cache."
         )
-    return _INSTALL.format(extras="tpu,wmt" if prepares else "tpu")
+    return _INSTALL.format(extras="tpu,wmt" if caches else "tpu")
 
 
 def preamble() -> str:
@@ -57,6 +57,8 @@ def require_reachable(job: Job, mounted: Sequence[str]) -> None:
                 f"{flag} is {path}, which the workers cannot reach. Give a gs:// address, "
                 "or name a folder that they all mount at the same path with --mounted."
             )
+        if not path.startswith("/"):
+            raise UserError(f"{flag} is {path}, but the workers start in another folder. Write it in full, from /.")
 
 
 def pack(job: Job, checkout: str | None, scripts: Mapping[str, str], folder: Path) -> None:

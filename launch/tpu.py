@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from transformer.launch import shipping
@@ -29,6 +29,7 @@ _RUNTIMES = {
 }
 _TAKEN_AWAY = ("SUSPENDING", "SUSPENDED")
 _ENDED = (*_TAKEN_AWAY, "FAILED", "DELETING", GONE)
+_LONG_SECONDS = 1200
 _ATTEMPTS = 4  # SSH may not answer in a VM's first moments.
 
 # What the workers' shells get. The user's own words are in the scripts, and never here.
@@ -91,9 +92,14 @@ def launch(job: Job, options: Options) -> None:
         archive = shutil.make_archive(f"{staging}/shipment", "gztar", staging, "shipment")
         for tpu in slices:
             _require_unused(tpu)
-        previous = {number: signal.signal(number, hear) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        # Under nohup, a hang-up stays ignored.
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+        previous = {number: signal.signal(number, hear) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
         with ThreadPoolExecutor(len(slices)) as threads:
             watches = [threads.submit(_Watch(tpu, i, archive, options, stop).run) for i, tpu in enumerate(slices)]
+            for watch in as_completed(watches):
+                if watch.exception() and not all(other.done() for other in watches):
+                    log.warning(f"{watch.exception()} The other slices go on.")
         for number, handler in previous.items():
             signal.signal(number, handler)
     if failures := [str(error) for watch in watches if isinstance(error := watch.exception(), Exception)]:
@@ -119,7 +125,7 @@ class _Watch:
                 return None
             log.info(f"Asking for {self.tpu.name}. Keep this process running: it is what deletes the slice.")
             created, keep = call(self.tpu.create()), self.options.keep
-            if created.returncode and state_of(self.tpu) == GONE:
+            if created.returncode and ("ALREADY_EXISTS" in created.stderr or state_of(self.tpu) == GONE):
                 raise RunError(f"gcloud cannot create {self.tpu.name}: {created.stderr.strip()}")
             try:
                 return self._train()
@@ -144,6 +150,8 @@ class _Watch:
             workers = re.findall(r"^status=(\w+) (.*)", answer.stdout, re.MULTILINE)
             if answer.returncode or not workers:
                 log.warning(f"{self.tpu.name} is {self._state() or 'out of reach'}, and not all workers answer.")
+            elif any(status == "lost" for status, _ in workers):
+                raise _Preempted
             elif all(status != "running" for status, _ in workers):
                 self._conclude(workers)
                 return
@@ -153,7 +161,7 @@ class _Watch:
         call(self.tpu.on_workers(_STOP))
 
     def _conclude(self, workers: list[tuple[str, str]]) -> None:
-        if any(status in ("143", "lost") for status, _ in workers):
+        if any(status == "143" for status, _ in workers):
             raise _Preempted
         for status, last_line in workers:
             if status != "0":
@@ -162,7 +170,7 @@ class _Watch:
 
     def _insist(self, command: list[str]) -> None:
         for _ in range(_ATTEMPTS):
-            if self.stop.is_set() or not (answer := call(command)).returncode:
+            if self.stop.is_set() or not (answer := call(command, _LONG_SECONDS)).returncode:
                 return
             self._state()
             self.stop.wait(self.options.poll_seconds)
@@ -183,7 +191,7 @@ class _Watch:
         log.info(f"Deleting {self.tpu.name}.")
         for attempt in range(5 * _ATTEMPTS):  # It cannot be deleted while it is being provisioned or suspended.
             time.sleep(self.options.poll_seconds * bool(attempt))
-            if not call(self.tpu.delete()).returncode or state_of(self.tpu) == GONE:
+            if not call(self.tpu.delete(), _LONG_SECONDS).returncode or state_of(self.tpu) == GONE:
                 return None
         raise RunError(f"{self.tpu.name} could not be deleted, and may still cost money. {by_hand}")
 

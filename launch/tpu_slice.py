@@ -1,8 +1,11 @@
 """One TPU slice, as gcloud's queued resources offer it."""
 
 import dataclasses
+import os
+import signal
 import subprocess
 from collections.abc import Sequence
+from typing import Any
 
 GONE = "NOT_FOUND"
 
@@ -35,11 +38,16 @@ class Slice:
         return ["gcloud", "compute", "tpus", *words, *self.place, "--quiet"]
 
 
-def call(command: Sequence[str]) -> "subprocess.CompletedProcess[str]":
-    """Out of the terminal's reach, so that Ctrl-C never cuts a creation or a deletion short."""
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", start_new_session=True
-    )
+def call(command: Sequence[str], seconds: float = 300) -> "subprocess.CompletedProcess[str]":
+    """Out of the terminal's reach, so that Ctrl-C never cuts a creation or a deletion short. A stalled call fails."""
+    streams: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, errors="replace", start_new_session=True, **streams) as process:
+        try:
+            out, err = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            out, err = "", f"No answer in {seconds} seconds."
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
 def state_of(tpu: Slice) -> str | None:

@@ -27,11 +27,6 @@ def test_grids_zipped_lists_names_and_seeds():
     assert choose(trials, ["base,seed=7", 1]) == [trials[5], trials[1]]
 
 
-def test_trials_leave_the_test_set_alone_unless_asked():
-    tests = [swept(trial("a"), data__test="toy:test", sweep__test=asked)[0].config.data.test for asked in (False, True)]
-    assert tests == ["", "toy:test"]
-
-
 def test_any_name_gets_a_folder_of_its_own_inside_the_sweep():
     names = ["a/b", "a_b", "a b", "..", "../x", "-rf", "é" * 300, "é" * 301]
     folders = [one.folder for one in swept([change for name in names for change in trial(name)])]
@@ -50,6 +45,9 @@ def test_any_name_gets_a_folder_of_its_own_inside_the_sweep():
         (lambda: trial("x", {"model.dropout": 2}), "In the trial x: model.dropout is 2"),
         (lambda: trial("a") + trial("A"), "taken"),
         (lambda: trial("logs"), "taken"),
+        (lambda: trial("a") + trial(0), "a trial's number"),
+        (lambda: trial("a", {1: 2}), "Unknown key 1"),
+        (lambda: trial("a", published={"bleu": "good"}), "finite number"),
         (lambda: grid({f"model.options.{key}": range(100) for key in "abcdef"}), "limit is 10,000"),
     ],
 )
@@ -67,7 +65,7 @@ def test_table3_lists_twenty_different_trials(name):
 def test_table3_is_scored_as_in_the_paper_and_ends_with_big():
     config = transformer.load_config("table3")
     first, *_, last = (resolve(one.config) for one in expand(config))
-    assert (config.sweep.metric, first.decode.checkpoint, first.data.test) == ("paper_bleu", "last", "")
+    assert (config.sweep.metric, first.decode.checkpoint, first.train.score_test) == ("paper_bleu", "last", False)
     for ours, theirs in ((first, "base"), (last, "big")):
         expected = resolve(transformer.load_config(theirs))
         assert (ours.model, ours.optimizer, ours.train.steps) == (

@@ -87,6 +87,19 @@ def test_the_interval_and_the_paired_test_are_those_of_sacrebleus_command(make, 
         )
 
 
+def test_seeds_that_disagree_show_nothing_however_sure_each_is(make, tmp_path):
+    for seed, errors in enumerate((0.05, 0.5)):
+        make(tmp_path / f"a{seed}", 0.25, seed)
+        make(tmp_path / f"b{seed}", errors, seed, norm="post")
+    _, row = transformer.compare(tmp_path).rows
+    assert all(run["p_test_set"] < 0.01 for run in row["runs"])
+    assert row["exceeds"] == []
+
+
+def test_published_figures_stand_only_beside_their_own_metric(runs):
+    assert transformer.compare(runs / "b", metric="chrf").rows[0]["published"] == {}
+
+
 def test_the_noise_of_the_seed_is_students_t_test():
     first, second = [30.1, 30.9, 30.4], [31.0, 31.8]
     assert seed_p(first, second, [first, second]) == pytest.approx(stats.ttest_ind(first, second).pvalue)

@@ -44,6 +44,18 @@ def test_every_trial_is_checked_before_the_first_starts(last, words, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+def test_the_test_set_is_held_out_but_scored_only_when_asked(tmp_path):
+    config = tiny_config(sweep__seeds=[0], data__test="holdout:4")
+    assert transformer.sweep(config, tmp_path) == {"base": {"step": 6}}
+    trained = losses(tmp_path / "base")
+    config.sweep.test = True
+    assert transformer.sweep(config, tmp_path)["base"]["test"]["sentences"] == 4
+    assert losses(tmp_path / "base") == trained
+    config.data.train = "toy:valid"
+    with pytest.raises(transformer.UserError, match=r"content of data\.train"):
+        transformer.sweep(config, tmp_path)
+
+
 def test_mistakes(trained, tmp_path):
     with pytest.raises(transformer.UserError, match="not a sweep's folder"):
         transformer.sweep(tiny_config(sweep__seeds=[0]), trained)

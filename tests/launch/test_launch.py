@@ -36,8 +36,8 @@ def test_parallel_deals_out_every_trial_once():
     command = ["launch", "local", "--config=table3", "--sweep", "--workdir=gs://bucket/t", "--dry_run"]
     for flag, lanes in (("--parallel", 20), ("--parallel=3", 3)):
         lines = call(*command, flag).out.splitlines()[:-1]
-        numbers = [int(word[8:]) for line in lines for word in shlex.split(line) if word.startswith("--trial=")]
-        assert (len(lines), sorted(numbers)) == (lanes, list(range(20)))
+        names = [word for line in lines for word in shlex.split(line) if word.startswith("--trial=")]
+        assert (len(lines), len(names), len(set(names))) == (lanes, 20, 20)
     assert "--array=0-19%3" in call("launch", "slurm", *command[2:], "--parallel=3").out
 
 
@@ -54,6 +54,7 @@ def test_parallel_deals_out_every_trial_once():
         (["tpu", *CLOUD, *TPU, "--config.data.root=/data"], "data.train is /data/train"),
         (["xpk", *CLOUD, "--dry_run", "--config.data.valid=gs://b/v,./mine.tsv@2"], "mine.tsv, which the workers"),
         (["slurm", *CLOUD, "--nodes=2", "--workdir=/tmp/run"], "each node has its own"),
+        (["tpu", *CLOUD, *TPU, "--config.data.train=./mine.tsv", "--mounted=."], "Write it in full"),
         (["slurm", *CLOUD, "--time=5"], "leaves no time"),
         (["slurm", *CLOUD, "--spot"], "no use for --spot"),
         (["tpu", *CLOUD, *TPU, "--name=My Run"], "small letters"),

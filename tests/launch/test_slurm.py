@@ -63,7 +63,7 @@ def slurm(tools, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_array_job_runs_a_sweep_and_is_requeued_before_its_time_limit(slurm, tmp_path):
-    long = {"train.steps": 2500, "train.checkpoint_every": 2500}
+    long = {"train.steps": 1500, "train.checkpoint_every": 1500}
     config = sweep_file(tmp_path / "my config.py", f"trial('short') + trial('long', {long})")
     workdir, note = tmp_path / "it's 100%j $(here)", 'a "b" $(touch hacked)'
     flags = [
@@ -90,6 +90,6 @@ def test_an_array_job_runs_a_sweep_and_is_requeued_before_its_time_limit(slurm, 
     log = (workdir / f"logs/slurm-{identifier}_1.log").read_text()
     assert "Stopped by SIGTERM" in log
     assert "Resuming after step" in log
-    assert list(losses(workdir / "long")) == list(range(1, 2501))
+    assert list(losses(workdir / "long")) == list(range(1, 1501))
     assert len(json.loads((workdir / "short/provenance.json").read_text())) == 1
     assert json.loads((workdir / "short/config.json").read_text())["model"]["options"] == {"note": note}

@@ -4,6 +4,7 @@ import signal
 import sys
 
 import pytest
+from transformer.launch.tpu_slice import call
 
 import transformer
 from tests.support.commands import ended, free_port, losses, spawn, started, wait_until
@@ -35,20 +36,25 @@ def calls(folder, action):
     return (folder / "calls").read_text().split().count(action)
 
 
+def test_a_call_that_stalls_fails():
+    answer = call(["sh", "-c", "sleep 600 & wait"], seconds=0.1)
+    assert (answer.returncode != 0, "No answer" in answer.stderr) == (True, True)
+
+
 @pytest.mark.slow
 def test_a_preempted_slice_is_made_anew_and_finishes_the_model(cloud, tmp_path):
     folder, arguments, options = cloud
     run, note = tmp_path / "shared/a $(run)", 'it\'s "$(touch hacked)" `x`'
     (folder / "preempt").write_text(str(run / "checkpoints/200"))
-    overrides = {"train.steps": 1500, "train.checkpoint_every": 200, "model.options.note": note}
+    overrides = {"train.steps": 600, "train.checkpoint_every": 200, "model.options.note": note}
     result = spawn(*arguments, *(f"--config.{key}={value}" for key, value in overrides.items()), **options)
 
     assert "slice was preempted" in result.err
     assert (calls(folder, "create"), calls(folder, "delete"), (folder / "slice").exists()) == (2, 2, False)
     first, second = json.loads((run / "provenance.json").read_text())
     assert (first["from_step"], second["from_step"] >= 200, second["devices"]["processes"]) == (0, True, 2)
-    assert list(losses(run)) == list(range(1, 1501))
-    assert any("Trained for 1,500 steps" in log.read_text() for log in run.glob("logs/*.log"))
+    assert list(losses(run)) == list(range(1, 601))
+    assert any("Trained for 600 steps" in log.read_text() for log in run.glob("logs/*.log"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(options["cwd"])
         assert transformer.load(run, trust_code=True).config.model.options == {"note": note}

@@ -4,7 +4,6 @@ Example:
   transformer compare workdirs/table3 --output=table.tex --output=curves.png
 """
 
-from pathlib import PurePath
 from types import SimpleNamespace
 
 from transformer.cli.command_line import Flags
@@ -29,13 +28,13 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer import storage
     from transformer.experiments import tables
     from transformer.experiments.comparing import compare
-    from transformer.plots.figures import FORMATS
+    from transformer.plots.figures import FORMATS, format_of
 
     if arguments.json and arguments.format not in (None, "json"):
         raise UserError(f"--json and --format={arguments.format} disagree. Give one.")
     asked = "json" if arguments.json else arguments.format and arguments.format.lower()
     asked = tables.BY_SUFFIX.get(asked, asked)
-    suffixes = {path: PurePath(path).suffix.lower().removeprefix(".") for path in arguments.output or ()}
+    suffixes = {path: format_of(path) for path in arguments.output or ()}
     formats = {path: asked or tables.BY_SUFFIX.get(end) for path, end in suffixes.items() if end not in FORMATS}
     if unknown := [path for path, format in formats.items() if not format]:
         known = ", ".join(f".{end}" for end in (*tables.BY_SUFFIX, *FORMATS))

@@ -70,7 +70,7 @@ def _in_a_child(children: "Children", arguments: SimpleNamespace, trial: "Trial"
     from transformer.config.loading import config_flags
     from transformer.experiments.children import STOPPED, status_of
 
-    command = ["sweep", f"--workdir={arguments.workdir}", f"--trial={trial.number}"]
+    command = ["sweep", f"--workdir={arguments.workdir}", f"--trial={trial.name}"]
     command += config_flags(arguments.config, arguments.overrides, arguments.trust_code)
     command += ["--distributed"] * arguments.distributed
     if arguments.coordinator_address:

@@ -100,6 +100,7 @@ class TrainConfig:
     profile_steps: Count = 0
     patience: Count = 0
     init_from: str = ""
+    score_test: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

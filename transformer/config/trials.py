@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -33,7 +33,10 @@ def trial(
     name: str, overrides: Mapping[str, Any] | None = None, published: Mapping[str, float] | None = None
 ) -> list[Change]:
     """One named trial, in a list, so that `+` joins it to others. `published` may give `bleu` and `perplexity`."""
-    return [Change(name, dict(overrides or {}), dict(published or {}))]
+    for key in published or {}:
+        fields.convert(Literal["bleu", "perplexity"], key, "A published figure's name")
+    figures = {key.lower(): fields.convert(float, value, key) for key, value in (published or {}).items()}
+    return [Change(str(name), {str(key): value for key, value in (overrides or {}).items()}, figures)]
 
 
 def zipped(values: Mapping[str, Sequence[Any]]) -> list[Change]:
@@ -96,9 +99,8 @@ def expand(config: ConfigDict) -> list[Trial]:
         name = change.name + f",seed={seed}" * (seed != config.seed)
         trials.append(Trial(len(trials), change, name, ConfigDict(own, type_safe=False)))
         try:
-            for key, value in (
-                {"seed": seed} | change.overrides | ({} if settings.test else {"data.test": ""})
-            ).items():
+            # data.test stays named, since a holdout or drop_overlap must still keep it out of training.
+            for key, value in ({"seed": seed, "train.score_test": settings.test} | change.overrides).items():
                 override(trials[-1].config, key, value)
         except UserError as error:
             raise UserError(f"In the trial {name}: {error}") from None
@@ -114,7 +116,8 @@ def choose(trials: list[Trial], wanted: Sequence[str | int] | None) -> list[Tria
             raise UserError(
                 f"There is no trial {key!r}. Give a number from 0 to {len(trials) - 1}, or a name from --list."
             )
-    return [known[key] for key in dict.fromkeys(map(str, wanted))] if wanted else trials
+    numbers = dict.fromkeys(known[str(key)].number for key in wanted or ())
+    return [trials[number] for number in numbers] or trials
 
 
 def _require_few(count: int) -> None:
@@ -127,4 +130,6 @@ def _require_own_folders(trials: list[Trial]) -> None:
     for one in trials:
         if not one.name.strip() or one.folder.casefold() in taken:
             raise UserError(f"The name {one.name!r} of trial {one.number} is empty or taken. Each needs its own.")
+        if one.name.isdecimal():
+            raise UserError(f"The name {one.name!r} would be taken for a trial's number. Put a letter in it.")
         taken.add(one.folder.casefold())

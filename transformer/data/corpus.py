@@ -86,8 +86,12 @@ def listed_names(names: str, is_one_file: bool = False) -> Iterator[tuple[str, f
 
 
 def resolve_name(name: str, root: str) -> epath.Path:
-    stands_alone = storage.is_remote(name) or name.startswith(("/", "./", "~"))
-    return storage.locate(name if stands_alone else storage.locate(root) / name)
+    return storage.locate(name if stands_alone(name) else storage.locate(root) / name)
+
+
+def stands_alone(name: str) -> bool:
+    """Whether a name means the same whatever `data.root` is."""
+    return storage.is_remote(name) or name.startswith(("/", "./", "~"))
 
 
 def _downloadable(name: str, path: epath.Path, languages: Languages, source: Source) -> list[str]:

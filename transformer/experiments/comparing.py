@@ -86,7 +86,7 @@ def compare(
     settings = [runs[0].settings for runs in groups.values()]
     every_key = dict.fromkeys(key for one in settings for key in one)
     keys = [key for key in every_key if any(one.get(key) != settings[0].get(key) for one in settings)]
-    rows = [_row(name, groups, first, keys, metric) for name in groups]
+    rows = [_row(name, groups, first, keys, metric, split) for name in groups]
     warnings = _warnings(records, split)
     for warning in warnings:
         log.warning(warning)
@@ -102,7 +102,7 @@ def _find(groups: Groups, baseline: Location | None) -> str:
     raise UserError(f"--baseline ({baseline}) is none of the runs compared. {suggest(str(baseline), groups)}")
 
 
-def _row(name: str, groups: Groups, baseline: str, keys: list[str], metric: str) -> dict[str, Any]:
+def _row(name: str, groups: Groups, baseline: str, keys: list[str], metric: str, split: str) -> dict[str, Any]:
     runs, first = groups[name], groups[name][0]
     rivals = [] if name == baseline else [run for run in groups[baseline] if run.translations]
     each = [_of_run(run, rivals, metric) for run in runs]
@@ -120,19 +120,24 @@ def _row(name: str, groups: Groups, baseline: str, keys: list[str], metric: str)
         "score_sd": statistics.stdev(scores) if len(scores) > 1 else None,
         "interval": statistics.mean(intervals) if intervals else None,
     }
-    return row | _against(scores, p_values, groups, baseline, metric) | {"published": first.published, "runs": each}
+    if len({run["difference"] > 0 for run in each if run["difference"] is not None}) > 1:
+        p_values = [1.0]  # Some seeds gain and some lose.
+    published = first.published if split == "valid" and metric == first.metric else {}
+    return row | _against(scores, p_values, groups, baseline, metric) | {"published": published, "runs": each}
 
 
 def _of_run(run: Record, rivals: list[Record], metric: str) -> dict[str, Any]:
     """It is paired with the baseline's run of the same seed, or else with its first."""
-    interval = p = None
+    interval = p = difference = None
     if run.translations:
         comparable = (rival for rival in rivals if rival.references == run.references)
         rival = min(comparable, key=lambda rival: rival.config.seed != run.config.seed, default=None)
         scorer = scorer_of(metric, language_code(run.config.data.target_language))
         interval, p = bootstrap(scorer, run.translations, run.references, rival.translations if rival else None)
+        difference = run.scores[metric] - rival.scores[metric] if rival else None
     scores = {"perplexity": run.scores.get("perplexity"), "score": run.scores.get(metric)}
-    return {"workdir": str(run.workdir), "seed": run.config.seed, **scores, "interval": interval, "p_test_set": p}
+    tests = {"interval": interval, "difference": difference, "p_test_set": p}
+    return {"workdir": str(run.workdir), "seed": run.config.seed} | scores | tests
 
 
 def _against(scores: list[float], p_values: list[float], groups: Groups, baseline: str, metric: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from transformer.config.resolving import resolve
 from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
+from transformer.data.prepare import prepare
 from transformer.data.selection import Selection
 from transformer.errors import RunError, UserError
 from transformer.model.own_code import require_module
@@ -65,7 +66,8 @@ def run_trials(
     trials = choose(every_trial, wanted)
     # Settled before any trial starts, so that all hosts of a job settle it alike.
     configs = {trial.number: checked(trial, folder.workdir(trial), trust_code) for trial in trials}
-    pending = [trial for trial in trials if not _is_finished(configs[trial.number], folder.workdir(trial))]
+    hashes: dict[Any, dict[str, str]] = {}
+    pending = [trial for trial in trials if not _is_finished(configs[trial.number], folder.workdir(trial), hashes)]
     for data in {configs[trial.number].data for trial in pending}:
         Selection(data)  # Refuses a corpus that is not there.
     folder.write_index(every_trial, sweep_settings(config).metric)
@@ -108,6 +110,14 @@ def checked_config(config: ConfigDict, workdir: Workdir | None, trust_code: bool
     return resolved
 
 
-def _is_finished(config: Config, workdir: Workdir) -> bool:
-    """With the same results as this config would give."""
-    return workdir.results_file.exists() and resuming.meaning(workdir.read_config()) == resuming.meaning(config)
+def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, str]]) -> bool:
+    """With the results that this config would give. `known` remembers the hashes of data that trials share."""
+    if not workdir.results_file.exists():
+        return False
+    saved, vocabulary = workdir.read_config(), workdir.read_vocabulary()
+    if (key := (config.data, vocabulary.sha256)) not in known:
+        known[key] = prepare(config.data, vocabulary).hashes
+    resuming.require_same_data(saved, known[key], workdir)
+    lacks_test = config.train.score_test and config.data.test and "test" not in storage.read_json(workdir.results_file)
+    has_same_test = all(start["data"] == known[key] for start in workdir.read_provenance()[-1:])
+    return resuming.meaning(saved) == resuming.meaning(config) and has_same_test and not lacks_test

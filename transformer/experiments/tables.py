@@ -80,8 +80,13 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
     notes += ["± is the 95% bootstrap interval."] * (metric in columns)
     notes += ["Scores are means over n seeds, and sd is their standard deviation."] * ("sd" in columns)
     if "difference" in columns:
-        notes.append(f"Differences are from {baseline['name']}, and count at p < 0.05.")
-        notes += ["The noise of the seed is unknown until a row has two seeds."] * ("p seeds" not in columns)
+        notes.append(
+            f"Differences are from {baseline['name']}, and count at p < 0.05, with no correction for their number."
+        )
+        is_known = "p seeds" in columns
+        notes.append(
+            "The noise of the seed is " + ("pooled over all rows." if is_known else "unknown: no row has two.")
+        )
     cells = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     return [list(map(_one_line, row)) for row in cells], list(map(_one_line, notes))
 

@@ -12,6 +12,7 @@ from transformer.data.batch import Batch, TokenPairs
 from transformer.data.vocabulary import Vocabulary
 from transformer.errors import UserError
 from transformer.inference.ensemble import Ensemble
+from transformer.inference.searching import round_up
 from transformer.model.attention import MultiHeadAttention
 from transformer.plots.attention import KINDS, Heads
 
@@ -21,8 +22,7 @@ _BYTE = re.compile("<0x([0-9A-F]{2})>")
 def heads_of(ensemble: Ensemble, vocabulary: Vocabulary, source: list[int], target: list[int]) -> dict[str, Heads]:
     if len(ensemble.parameters) > 1:
         raise UserError("An ensemble's members attend differently. Look at one --workdir at a time.")
-    # A padded row, so that sentences of like length share one compiled program.
-    length = max(32, 1 << (max(len(source), len(target)) - 1).bit_length())
+    length = round_up(max(len(source), len(target)), least=32)
     batch = TokenPairs.of([source], [target], vocabulary.eos).batch(np.zeros(1, int), np.zeros(1, int), (1, length))
     weights = jax.device_get(_weights(ensemble, batch))
     given, written = (readable(vocabulary.pieces(tokens)) for tokens in (source, target))

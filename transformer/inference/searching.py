@@ -51,7 +51,7 @@ class Shape(NamedTuple):
         """A roomy cache holds beams that share nothing and reach the limit. The other is a fraction of that."""
         width, longest = _width(max(requests, key=_width)), max(request.limit for request in requests)
         usual = width + config.max_extra_length
-        length = usual if longest <= usual else _round_up(longest, least=16)
+        length = usual if longest <= usual else round_up(longest, least=16)
         beams = config.beam_size if config.strategy == "beam" else 1
         likely = 2 * width + 8 * beams
         is_guessable = requests[0].source and length == usual and not is_roomy
@@ -70,12 +70,13 @@ def search(
     # What does not shape the computation is kept out of it, so that changing it compiles nothing.
     shaping = dataclasses.replace(config, seed=0, batch_size=1, checkpoint="last", average_last=1, samples=1)
     rules = Rules(shaping, vocabulary.eos, vocabulary.never_written, count)
+    is_one_cpu = ensemble.mesh.size == 1 and ensemble.mesh.devices.flat[0].platform == "cpu"
     results: dict[int, list[Found]] = {}
     for is_roomy in (False, True):
         waiting = {index: request for index, request in enumerate(requests) if index not in results}
         # The operations of a step are too small to keep two CPU cores busy, so there two pools run side by side.
-        lanes = 2 if ensemble.mesh.devices.flat[0].platform == "cpu" and len(waiting) > config.batch_size > 1 else 1
-        rows = min(config.batch_size // lanes, _round_up(len(waiting), least=1))
+        lanes = 2 if is_one_cpu and len(waiting) > config.batch_size > 1 else 1
+        rows = min(config.batch_size // lanes, round_up(len(waiting), least=1))
         for queue in _queues(waiting, least=rows * lanes):
             shape = Shape.of([request for _, request in queue], config, is_roomy)
             drains = [_drain(ensemble, queue[lane::lanes], rows, shape, rules, config.seed) for lane in range(lanes)]
@@ -151,8 +152,9 @@ def _side_by_side(iterators: list[Iterator[T]]) -> Iterator[T]:
 
 
 def _width(request: Request) -> int:
-    return _round_up(len(request.source), least=16)
+    return round_up(len(request.source), least=16)
 
 
-def _round_up(size: int, least: int) -> int:
+def round_up(size: int, least: int) -> int:
+    """To a power of two, so that few shapes are compiled."""
     return max(least, 1 << (size - 1).bit_length())

@@ -11,7 +11,10 @@ from transformer.runs.workdir import Workdir
 # How and where a run is carried out, which changes no result.
 _MEANS = (
     "mesh.",
-    *(f"train.{key}" for key in ("microbatches", "remat", "fused_attention", "profile_steps", "log_every")),
+    *(
+        f"train.{key}"
+        for key in ("microbatches", "remat", "fused_attention", "profile_steps", "log_every", "score_test")
+    ),
     *(f"data.{key}" for key in ("root", "cache", "download")),
     "decode.batch_size",
 )

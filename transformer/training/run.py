@@ -55,7 +55,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], *, trust_code: bo
     with _explaining_exhaustion(resolved, run), run.locked() if processes.is_leader() else contextlib.nullcontext():
         data = training_data(resolved, run)
         progress = _fit(resolved, run, data, mesh)
-        return score_finished_run(run, data, progress.step)
+        return score_finished_run(run, data, progress.step, resolved.train.score_test)
 
 
 def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Progress:

@@ -1,6 +1,5 @@
 """Scores the model on held-out text: during training, and when it ends."""
 
-import functools
 from typing import Any
 
 import jax
@@ -28,12 +27,12 @@ def validate(config: Config, data: PreparedData, parameters: Parameters) -> dict
     return {f"valid_{name}": scores[name] for name in _LOGGED if name in scores}
 
 
-def score_finished_run(workdir: Workdir, data: PreparedData, step: int) -> dict[str, Any]:
+def score_finished_run(workdir: Workdir, data: PreparedData, step: int, with_test: bool) -> dict[str, Any]:
     """Scores the weights that `decode.checkpoint` names, and keeps the translations."""
     results: dict[str, Any] = {"step": step}
-    opened = functools.cache(lambda: load(workdir.path, trust_code=True))
-    for split, pairs in data.held_out.items():
-        translator = opened()
+    splits = {split: pairs for split, pairs in data.held_out.items() if with_test or split != "test"}
+    translator: Any = load(workdir.path, trust_code=True) if splits else None
+    for split, pairs in splits.items():
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
         results[split], translations = evaluate(translator, pairs)
         results["examples"] = [
