@@ -5,13 +5,12 @@ python benchmarks/decode_speed.py WORKDIR TEXT [ALPHA]
 
 import functools
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from measuring import alternate, matrix_products, measure, ratio
+from measuring import alternate, matrix_products, measure, report
 
 from transformer.runs.workdir import Workdir
 
@@ -61,14 +60,11 @@ def main(workdir: str, text: str, alpha: str | None = None) -> None:
         }
         limit = functools.partial(matrix_products, dtype)
         results = alternate({"ours": functools.partial(ours, workdir, *task), **peers, "limit": limit}, ROUNDS)
-    limit, model = statistics.median(results.pop("limit").rates), config.model
+    print(f"{len(sentences):,} sentences in {dtype}.")
     # The weights that the decoder multiplies for each token of the output, once for each beam.
-    flops = 2 * BEAMS * model.d_model * (model.num_decoder_layers * (6 * model.d_model + 2 * model.d_ff) + vocab_size)
-    print(f"{len(sentences):,} sentences in {dtype}. The device multiplies matrices at {limit / 1e9:,.0f} GFLOP/s.")
-    for name, turns in results.items():
-        rate = statistics.median(turns.rates)
-        columns = f"{rate:,.0f} tokens/s", f"{rate * flops / limit:.0%} of the limit", f"{turns.gigabytes:.2f} GB"
-        print(f"{name:<30}", *columns, f"ours is {ratio(results['ours'], turns)}" * (name != "ours"), sep="   ")
+    model = config.model
+    weights = model.d_model * (model.num_decoder_layers * (6 * model.d_model + 2 * model.d_ff) + vocab_size)
+    report(results, 2 * BEAMS * weights)
 
 
 if __name__ == "__main__":

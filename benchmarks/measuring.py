@@ -46,6 +46,7 @@ def alternate(contenders: dict[str, Callable[[], Iterator[float]]], rounds: int)
         context.Process(target=_serve, args=(contender, theirs), daemon=True).start()
         theirs.close()
         pipes[name].recv()
+    print("Measuring.", file=sys.stderr)
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in pipes}
     for _ in range(rounds):
         for name, pipe in pipes.items():
@@ -55,10 +56,16 @@ def alternate(contenders: dict[str, Callable[[], Iterator[float]]], rounds: int)
     return {name: Turns([rate for rate, _ in timed], timed[-1][1]) for name, timed in turns.items()}
 
 
-def ratio(ours: Turns, theirs: Turns) -> str:
-    """The median over rounds, and the range."""
-    ratios = [our / their for our, their in zip(ours.rates, theirs.rates, strict=True)]
-    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+def report(results: dict[str, Turns], flops_a_token: float) -> None:
+    """Medians over the rounds. `results` has the contenders "ours" and "limit", and the peers."""
+    limit = statistics.median(results.pop("limit").rates)
+    print(f"The device multiplies matrices at {limit / 1e9:,.0f} GFLOP/s.")
+    for name, turns in results.items():
+        rate = statistics.median(turns.rates)
+        ratios = [ours / theirs for ours, theirs in zip(results["ours"].rates, turns.rates, strict=True)]
+        against = f"ours is {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        columns = f"{rate:,.0f} tokens/s", f"{rate * flops_a_token / limit:.0%} of it", f"{turns.gigabytes:.2f} GB"
+        print(f"{name:<28}", *columns, against * (name != "ours"), sep="   ")
 
 
 def matrix_products(dtype: str) -> Iterator[float]:

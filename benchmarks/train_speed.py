@@ -5,11 +5,10 @@ python benchmarks/train_speed.py small|base [KEY=VALUE ...]
 
 import functools
 import itertools
-import statistics
 import sys
 from collections.abc import Iterator
 
-from measuring import alternate, matrix_products, ratio
+from measuring import alternate, matrix_products, report
 
 import transformer
 from transformer.config.resolving import resolve
@@ -77,15 +76,10 @@ def main(shape: str, *settings: str) -> None:
         "PyTorch, compiled": functools.partial(pytorch, config, steps, True),
         "limit": functools.partial(matrix_products, config.model.dtype),
     }
-    results = alternate(contenders, ROUNDS)
-    limit = statistics.median(results.pop("limit").rates)
-    # Padding and attention are left out, since each contender has its own amount of them.
+    print(f"{shape} in {config.model.dtype}.")
+    # Every contender is credited with the same work for a real token: that of one of our slots.
     flops = flops_per_step(config, config.data.vocab_size) / (config.rows * config.data.row_length)
-    print(f"{shape} in {config.model.dtype}. The device multiplies matrices at {limit / 1e9:,.0f} GFLOP/s.")
-    for name, turns in results.items():
-        rate = statistics.median(turns.rates)
-        columns = f"{rate:,.0f} tokens/s", f"{rate * flops / limit:.0%} of the limit", f"{turns.gigabytes:.2f} GB"
-        print(f"{name:<20}", *columns, f"ours is {ratio(results['ours'], turns)}" * (name != "ours"), sep="   ")
+    report(alternate(contenders, ROUNDS), flops)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 @pytest.fixture
 def user(tmp_path):
     """Runs a script in an empty folder, with a local repository in place of the public one."""
-    address = repository(tmp_path / "repository").as_uri()
+    address = f"file://localhost{repository(tmp_path / 'repository')}"  # An old pip insists on a host.
     environment = offline(tmp_path) | {"REPOSITORY": address, "TRANSFORMER_REPOSITORY": address}
     environment["PATH"] = f"{Path(sys.executable).resolve().parent}:/usr/bin:/bin"
     (tmp_path / "home").mkdir()

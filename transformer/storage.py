@@ -12,15 +12,17 @@ from etils import epath
 
 from transformer.errors import UserError
 
+Location = str | os.PathLike[str]
+
 # With TensorFlow installed, epath would import it to reach gs://, which takes seconds and ignores fsspec's settings.
 os.environ.setdefault("EPATH_USE_TF", "false")
 
 
-def is_remote(path: str | os.PathLike[str]) -> bool:
+def is_remote(path: Location) -> bool:
     return "://" in os.fspath(path)
 
 
-def locate(path: str | os.PathLike[str]) -> epath.Path:
+def locate(path: Location) -> epath.Path:
     """An absolute local path, or an address such as gs://bucket/run."""
     if not is_remote(path):
         return epath.Path(os.path.abspath(os.path.expanduser(path)))
@@ -33,7 +35,7 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: Location) -> Iterator[Path]:
     """Yields a local path to write, which becomes `path` only if the block ends well."""
     partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -54,7 +56,7 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
         partial.write_bytes(data)
 
 
-def write_output(path: str | os.PathLike[str], content: str | bytes) -> None:
+def write_output(path: Location, content: str | bytes) -> None:
     """To a file that the user has named."""
     try:
         write_whole(locate(path), content)

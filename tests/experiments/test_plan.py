@@ -52,6 +52,7 @@ def test_the_tpu_compiler_judges_a_sharded_step(tokens, fits):
     layers = [f"--config.model.num_{stack}_layers=1" for stack in ("encoder", "decoder")]
     mesh = ["--config.mesh.fsdp=4", "--config.mesh.tensor=2", f"--config.train.batch_tokens={tokens}"]
     result = json.loads(spawn("plan", "--config=base", *layers, *mesh, "--topology=v5e:4x4", "--json").out)
+    assert result["attention_kernel"] == "splash"
     assert (result["fits"], result["bytes_per_device"] < result["memory_per_device"]) == (fits, fits)
     assert result["mesh"] == {"data": 2, "fsdp": 4, "tensor": 2}
     assert result["collectives"]["all-gather"] if fits else result["advice"]

@@ -61,11 +61,15 @@ def on_accelerator(platform, kind, **overrides):
     return TrainStep(config, 11, make_mesh(config.mesh, config.model), device)
 
 
+@pytest.mark.parametrize(
+    ("platform", "kind", "target", "kernel"),
+    [("gpu", "NVIDIA H100", "cuda", "fmhaScaleBiasSoftmaxBackward"), ("tpu", "TPU v5 lite", "tpu", "splash_mha_dkv")],
+)
 @pytest.mark.parametrize("overrides", [{}, {"train__remat": True}, {"train__fused_attention": False}])
-def test_the_step_lowers_for_cuda_with_cudnns_attention(overrides, monkeypatch):
+def test_the_step_lowers_with_the_accelerators_attention(platform, kind, target, kernel, overrides, monkeypatch):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
-    program = on_accelerator("gpu", "NVIDIA H100 80GB HBM3", **overrides).lower("cuda").as_text()
-    assert ("fmhaScaleBiasSoftmaxBackward" in program) == overrides.get("train__fused_attention", True)
+    program = on_accelerator(platform, kind, **overrides).lower(target).as_text()
+    assert (kernel in program) == overrides.get("train__fused_attention", True)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformer.cli.command_line import Flags
 from transformer.errors import Interrupted, UserError, exit_status
+from transformer.storage import Location
 
 
 def define(flags: Flags) -> None:
@@ -27,7 +28,7 @@ def check(arguments: SimpleNamespace) -> None:
         raise UserError(f"--coordinator_address is {arguments.coordinator_address!r}; it must be HOST:PORT.")
 
 
-def train(arguments: SimpleNamespace, config: Any, workdir: str | os.PathLike[str]) -> dict[str, Any] | None:
+def train(arguments: SimpleNamespace, config: Any, workdir: Location) -> dict[str, Any] | None:
     """The results, in the process that is to print them."""
     # Until the loop takes over there is nothing to save, and every file is written whole or not at all.
     signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))

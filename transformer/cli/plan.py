@@ -41,6 +41,7 @@ def run(arguments: SimpleNamespace) -> None:
         "parameters": f"{result['parameters']:,}",
         "FLOPs a step": f"{result['flops_per_step']:.3g}",
         "mesh": " × ".join(f"{size} {axis}" for axis, size in result["mesh"].items()) + f" of {result['device']}",
+        "attention": result["attention_kernel"],
         "rows": f"{result['rows']:,}, and {result['empty_rows']:,} empty",
         "bytes a device": f"{needed:.2f} GB ({method}) of {available:.1f}",
         "collectives": ", ".join(f"{count} {kind}" for kind, count in (result["collectives"] or {}).items()),

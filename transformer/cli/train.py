@@ -20,9 +20,12 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.config.loading import load_config
+    from transformer.console import log
 
     config = load_config(arguments.config, arguments.overrides)
     job_flags.check(arguments)
+    if config.get("sweep", {}).get("trials"):
+        log.warning("This config has a sweep, and `train` runs only the config that it starts from. See `sweep`.")
     if (results := job_flags.train(arguments, config, arguments.workdir)) is None:
         return
     if arguments.json:

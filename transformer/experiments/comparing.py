@@ -15,11 +15,11 @@ from transformer.evaluation.scores import scorer_of
 from transformer.evaluation.significance import LEVEL, bootstrap, seed_p
 from transformer.experiments import tables
 from transformer.experiments.records import Record, group_by_seed, read_records
+from transformer.storage import Location
 
 if TYPE_CHECKING:
     from transformer.plots.figures import Picture
 
-Location = str | os.PathLike[str]
 Groups = dict[str, list[Record]]
 
 _CURVES = {"loss": "Training loss", "valid_perplexity": "Validation perplexity"}

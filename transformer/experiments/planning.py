@@ -40,6 +40,7 @@ def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
         "compiled": compiled is not None,
         "device": devices[0].device_kind,
         "mesh": dict(mesh.shape),
+        "attention_kernel": step.kernel and step.kernel.__name__,
         "rows": config.rows,
         "empty_rows": step.empty_rows,
         "collectives": compiled and dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or ""))),

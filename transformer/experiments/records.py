@@ -18,6 +18,7 @@ from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.metrics import read_metrics
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
+from transformer.storage import Location
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Record:
         return {key: value for key, value in values.items() if key != "seed"} | options
 
 
-def read_records(paths: Sequence[str | os.PathLike[str]], split: str) -> list[Record]:
+def read_records(paths: Sequence[Location], split: str) -> list[Record]:
     """Each path is a workdir, or a folder of them such as a sweep's."""
     found = {str(run): (run, entry) for path in paths for run, entry in _runs_in(storage.locate(path))}
     if not found:

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +23,12 @@ from transformer.runs.parents import inherit
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import mesh_shape
+from transformer.storage import Location
 
 
 def sweep(
     config: ConfigDict,
-    workdir: str | os.PathLike[str],
+    workdir: Location,
     *,
     trials: Sequence[str | int] | None = None,
     trust_code: bool = False,
@@ -53,7 +53,7 @@ def sweep(
 
 def run_trials(
     config: ConfigDict,
-    workdir: str | os.PathLike[str],
+    workdir: Location,
     wanted: Sequence[str | int] | None,
     trust_code: bool,
     run_trial: Callable[[Trial, Workdir], None],
@@ -76,7 +76,8 @@ def run_trials(
 
     failed = []
     for trial in pending:
-        log.info(f"Trial {trial.number}, {trial.name}")
+        if len(trials) > 1:
+            log.info(f"Trial {trial.number}, {trial.name}")
         try:
             run_trial(trial, folder.workdir(trial))
         except Exception as error:  # A researcher's module may raise anything.

@@ -1,7 +1,6 @@
 """A trained model as CTranslate2 stores it."""
 
 import importlib.util
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,14 @@ from transformer.errors import UserError
 from transformer.inference.translator import Translator
 from transformer.model.blocks import LAYER_NORM_EPSILON
 from transformer.model.positions import sinusoids
+from transformer.storage import Location
 
 Weights = dict[str, np.ndarray]
 
 _POSITIONS = 2048  # Rows of the sinusoid table, unless the model's sentences need more.
 
 
-def export(translator: Translator, output: str | os.PathLike[str]) -> None:
+def export(translator: Translator, output: Location) -> None:
     """Writes model.bin, its config and token list, and vocabulary.model, into a folder that appears only when whole."""
     if len(translator.ensemble.parameters) > 1:
         raise UserError("CTranslate2 has no ensembles. Export one --workdir at a time.")

@@ -17,8 +17,7 @@ from transformer.runs.weights import load_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import data_parallel_mesh
 from transformer.sharding.runtime import keep_compiled_programs
-
-Location = str | os.PathLike[str]
+from transformer.storage import Location
 
 
 def load(

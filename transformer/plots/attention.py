@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import html
 import json
-import os
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from jaxtyping import Float
 from transformer import storage
 from transformer.errors import UserError, suggest
 from transformer.plots.figures import STYLE, Picture, format_of
+from transformer.storage import Location
 
 # A kind's title, and what its rows are.
 KINDS = {
@@ -81,7 +81,7 @@ class AttentionMaps:
         )
         return page.replace("{script}", script).replace("{data}", data)
 
-    def save(self, path: str | os.PathLike[str], **choice: Any) -> None:
+    def save(self, path: Location, **choice: Any) -> None:
         """As .html, or as the .png, .svg or .pdf of `figure(**choice)`."""
         if format_of(path) != "html":
             return self.figure(**choice).save(path)

@@ -1,7 +1,6 @@
 """What all of Matplotlib's pictures here share."""
 
 import io
-import os
 import warnings
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +11,7 @@ from matplotlib.figure import Figure
 from transformer import storage
 from transformer.console import warn_once
 from transformer.errors import UserError
+from transformer.storage import Location
 
 FORMATS = ("png", "svg", "pdf")
 _MOST_PIXELS = 10_000  # On a side.
@@ -32,7 +32,7 @@ class Picture(Figure):
             warn_once("Some letters show as boxes. Set font.family in your matplotlibrc to a font that has them.")
         return content.getvalue()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: Location) -> None:
         if format_of(path) not in FORMATS:
             raise UserError(f"Cannot tell the format of {path}. End its name in .png, .svg or .pdf.")
         storage.write_output(path, self.rendered(format_of(path)))
@@ -41,5 +41,5 @@ class Picture(Figure):
         return self.rendered("png", dpi=100)
 
 
-def format_of(path: str | os.PathLike[str]) -> str:
+def format_of(path: Location) -> str:
     return PurePath(path).suffix.lower().removeprefix(".")

@@ -1,7 +1,6 @@
 """A sweep's folder: a workdir for each trial, and sweep.json, which keeps their order, names and published figures."""
 
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +8,11 @@ from transformer import storage
 from transformer.config.trials import Trial
 from transformer.errors import UserError
 from transformer.runs.workdir import Workdir, strangers
+from transformer.storage import Location
 
 
 class SweepFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = storage.locate(path)
         self.index_file = self.path / "sweep.json"
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.data.vocabulary import Vocabulary
 from transformer.errors import UserError
+from transformer.storage import Location
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -22,7 +22,7 @@ _HARMLESS = re.compile(r"\..*|logs|.*\.log")
 
 
 class Workdir:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = storage.locate(path)
         self.config_file = self.path / "config.json"
         self.vocabulary_file = self.path / "vocabulary.model"

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +25,7 @@ from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.mesh import make_mesh
 from transformer.sharding.runtime import keep_compiled_programs, reuse_freed_memory
+from transformer.storage import Location
 from transformer.training import estimates, memory
 from transformer.training.inputs import training_data
 from transformer.training.loop import is_finished, run_steps
@@ -36,7 +36,7 @@ from transformer.training.step import TrainStep
 from transformer.training.validation import score_finished_run, validate
 
 
-def train(config: ConfigDict, workdir: str | os.PathLike[str], *, trust_code: bool = False) -> dict[str, Any]:
+def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) -> dict[str, Any]:
     """Trains, or resumes, and returns the final `step`, the scores on `valid` and `test`, and a few `examples`.
 
     SIGTERM or Ctrl-C saves the current step and raises `Interrupted`. `trust_code` is for fine-tuning a run that names
