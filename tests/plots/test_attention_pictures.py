@@ -35,6 +35,12 @@ def test_labels_are_not_read_as_mathematics(maps):
     assert all(text in drawing for text in (">$x$<", r">$\frac$<", "&lt;img src=x&gt;"))
 
 
+def test_a_letter_that_the_usual_font_lacks_comes_from_another(capsys):
+    """Of the fonts that come with Matplotlib, only STIX has this one."""
+    AttentionMaps("", "", {"cross": Heads(np.ones((1, 1, 1, 1)), ["\u24b6"], ["a"])}).figure().rendered("png")
+    assert "boxes" not in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("inline", [False, True])
 def test_the_page_shows_the_right_weights_in_chromium_with_no_network(inline, maps, tmp_path):

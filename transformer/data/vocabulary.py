@@ -62,7 +62,9 @@ class Vocabulary:
             )
         except (RuntimeError, ValueError) as error:
             if most := re.search(r"too high.*<= (\d+)", str(error)):
-                remedy = f"is too large for this corpus. Set it to {most[1]} or less, or add text"
+                # At the most, every word is a piece of its own, and a small corpus teaches none of them well.
+                advised = f"--config.data.vocab_size={min(int(most[1]), max(int(most[1]) // 4, 600))}"
+                remedy = f"is too large for this corpus. Set it to {most[1]} or less, such as {advised}"
             elif least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
                 remedy = f"cannot hold the 256 bytes and this corpus's characters. Set it to {least[1]} or more"
             else:

@@ -1,6 +1,7 @@
 """The attention weights of one sentence pair, from the model's ordinary forward pass."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import jax
@@ -50,7 +51,7 @@ def readable(pieces: Sequence[str]) -> list[str]:
         elif piece.startswith("▁"):
             labels.append(_visible(piece[1:].replace("▁", "␣")) or "␣")
         else:
-            labels.append("·" * piece[0].isalnum() + _visible(piece))
+            labels.append("·" * (unicodedata.category(piece[0])[0] in "LMN") + _visible(piece))
     return labels
 
 

@@ -7,13 +7,12 @@ import json
 from importlib import resources
 from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float
 
 from transformer import storage
 from transformer.errors import UserError, suggest
-from transformer.plots.figures import STYLE, Picture, format_of
+from transformer.plots.figures import Picture, format_of, style_for
 from transformer.storage import Location
 
 # A kind's title, and what its rows are.
@@ -50,7 +49,7 @@ class AttentionMaps:
     def figure(self, kind: str | None = None, layer: int | None = None, head: int | None = None) -> Picture:
         """A Matplotlib figure of every kind, layer and head, or of those named. Layers and heads count from 1."""
         blocks = [_Block(name, self[name], layer, head) for name in ([kind] if kind else self.kinds)]
-        with matplotlib.rc_context(STYLE):
+        with style_for(label for block in blocks for label in (*block.heads.queries, *block.heads.keys)):
             size = (max(block.width for block in blocks), sum(block.height + block.margin for block in blocks))
             picture, top = Picture(size), size[1]
             for block in blocks:
@@ -130,7 +129,7 @@ class _Block:
             axes.annotate(
                 f"Layer {layer + 1}", (tiled.shape[1] - 0.5, middle), (4, 0), va="center", rotation=270, **beside
             )
-        axes.set_title(KINDS[self.kind][0], loc="left", pad=19, fontweight="bold")
+        axes.set_title(KINDS[self.kind][0], loc="left", pad=19, fontweight="bold", fontfamily="sans-serif")
         tall = min(1, 1.2 / self.height)
         scale = axes.inset_axes([1 + 0.35 / self.width, 1 - tall, 0.08 / self.width, tall])
         axes.figure.colorbar(image, scale, ticks=[0, 0.5, 1]).outline.set_visible(False)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import matplotlib
 from matplotlib import ticker
 from matplotlib.lines import Line2D
 
-from transformer.plots.figures import STYLE, Picture
+from transformer.plots.figures import Picture, style_for
 
 _DASHES = ("-", "--", ":", "-.")
 
@@ -25,7 +24,7 @@ def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic
     labels = dict.fromkeys(curve.label for curves in panels.values() for curve in curves)
     styles: Any = {label: {"color": f"C{i % 10}", "linestyle": _DASHES[i // 10 % 4]} for i, label in enumerate(labels)}
     columns = max(1, min(len(labels), 40 * len(panels) // (max(map(len, labels)) + 6)))
-    with matplotlib.rc_context(STYLE):
+    with style_for(labels):
         picture = Picture((3.4 * len(panels), 3 + 0.2 * -(-len(labels) // columns)), layout="constrained")
         for axes, (quantity, curves) in zip(
             picture.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True

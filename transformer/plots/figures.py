@@ -2,10 +2,12 @@
 
 import io
 import warnings
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from transformer import storage
@@ -16,7 +18,7 @@ from transformer.storage import Location
 FORMATS = ("png", "svg", "pdf")
 _MOST_PIXELS = 10_000  # On a side.
 # Sentences and names are text, even with a $ or an _ in them. Journals refuse PDF's Type 3 fonts.
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "0"}
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "0"}
 
 
 class Picture(Figure):
@@ -24,12 +26,12 @@ class Picture(Figure):
 
     def rendered(self, file_format: str, dpi: int = 200) -> bytes:
         content = io.BytesIO()
-        with matplotlib.rc_context(STYLE), warnings.catch_warnings(record=True) as caught:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             dpi = min(dpi, int(_MOST_PIXELS / max(self.get_size_inches())))
             self.savefig(content, format=file_format, dpi=dpi, bbox_inches="tight")
         if any("missing from font" in str(warning.message) for warning in caught):
-            warn_once("Some letters show as boxes. Set font.family in your matplotlibrc to a font that has them.")
+            warn_once("Some letters show as boxes, since Matplotlib knows no font with them. An .html page shows them.")
         return content.getvalue()
 
     def save(self, path: Location) -> None:
@@ -39,6 +41,18 @@ class Picture(Figure):
 
     def _repr_png_(self) -> bytes:
         return self.rendered("png", dpi=100)
+
+
+def style_for(texts: Iterable[str]) -> Any:
+    """The context to draw in. Installed fonts stand in for letters that Matplotlib's own lacks."""
+    families, missing = list(matplotlib.rcParams["font.family"]), set(map(ord, "".join(texts)))
+    missing -= font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap().keys()
+    for font in font_manager.fontManager.ttflist if missing else ():
+        # Last Resort has a box for every letter.
+        is_plain = font.style == "normal" and font.weight == 400 and not font.name.startswith("Last Resort")
+        if is_plain and (letters := missing & font_manager.get_font(font.fname).get_charmap().keys()):
+            families, missing = [*families, font.name], missing - letters
+    return matplotlib.rc_context(_STYLE | {"font.family": families})
 
 
 def format_of(path: Location) -> str:

@@ -35,6 +35,8 @@ from transformer.training.signals import StopSignals
 from transformer.training.step import TrainStep
 from transformer.training.validation import score_finished_run, validate
 
+_MANY_EPOCHS = 200
+
 
 def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) -> dict[str, Any]:
     """Trains, or resumes, and returns the final `step`, the scores on `valid` and `test`, and a few `examples`.
@@ -112,10 +114,13 @@ def _introduce(config: Config, step: TrainStep, loader: Loader, progress: Progre
     log.info(f"{count:,} parameters, computing in {step.blueprint.config.dtype} on a {shape} mesh of {device}.")
     if step.kernel:
         log.info(f"Attention uses the {step.kernel.__name__} kernel. train.fused_attention=false turns it off.")
+    epochs = config.train.steps * config.rows / loader.rows_per_epoch
     log.info(
         f"A step has {config.rows:,} rows of {config.data.row_length}, {loader.fill[1]:.0%} full on the target side. "
-        f"{config.train.steps:,} steps make {config.train.steps * config.rows / loader.rows_per_epoch:,.1f} epochs."
+        f"{config.train.steps:,} steps make {epochs:,.1f} epochs."
     )
+    if epochs > _MANY_EPOCHS:
+        log.warning("In so many epochs the model will learn this corpus by heart. Lower train.steps, or add text.")
     if step.empty_rows:
         share = step.empty_rows / (config.rows + step.empty_rows)
         log.info(f"To divide among devices and microbatches, it gets empty rows: {step.empty_rows}, or {share:.0%}.")
