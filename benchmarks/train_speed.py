@@ -37,21 +37,22 @@ def ours(config: Config, steps: int) -> Iterator[float]:
     from transformer.data.prepare import prepare
     from transformer.sharding.mesh import make_mesh
     from transformer.sharding.runtime import reuse_freed_memory
+    from transformer.training.memory import compile_if_it_fits
     from transformer.training.step import TrainStep
 
     reuse_freed_memory()
     data = prepare(config.data)
     step = TrainStep(config, data.vocabulary.size, make_mesh(config.mesh, config.model))
-    update, state = step.lower().compile(), step.initial_state()
+    update, state = compile_if_it_fits(step), step.initial_state()
     loader = Loader(data.train, data.corpora, config.rows, config.data.row_length, config.seed)
     batches = enumerate(prefetch(functools.partial(step.load_batch, loader), itertools.count(1)), 1)
     while True:
-        tokens = []
+        tokens, late = 0, 0
         for number, batch in itertools.islice(batches, steps):
             state, metrics = update(state, batch, np.int32(number))
-            tokens.append(metrics["tokens"])
+            tokens, late = tokens + int(late), metrics["tokens"]  # Read a step late, as the loop does.
         assert np.isfinite(metrics["parameter_norm"])
-        yield int(np.sum(tokens))
+        yield tokens + int(late)
 
 
 def pytorch(config: Config, steps: int, compiled: bool) -> Iterator[float]:

@@ -8,6 +8,7 @@ import jax
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.sharding.devices import memory_bytes
+from transformer.sharding.runtime import return_freed_memory
 from transformer.training import estimates
 from transformer.training.step import TrainStep
 
@@ -46,6 +47,7 @@ def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:
             f"A training step needs about {needed / 1e9:,.1f} GB on each device, which has {available / 1e9:.1f} GB. "
             + advice(step.config)
         )
+    return_freed_memory()
     return compiled
 
 
