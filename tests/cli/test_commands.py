@@ -23,7 +23,7 @@ def files(trained, tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example_and_only_that_commands_flags(command):
     text = call(command, "--help").out
-    assert f"transformer {command} --" in text
+    assert f"transformer {command} " in text.partition("Example")[2]
     assert ("--beam_size" in text.partition("Flags:")[2]) == (command in ("translate", "generate", "evaluate"))
     assert command in call("--help").out
 
@@ -134,6 +134,7 @@ def test_quickstart_ends_with_a_bleu_of_90_or_more(tmp_path):
     assert (label, float(score) >= 90, "toy" in result.err) == ("BLEU", True, True)
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_what_the_first_compiled(trained, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -109,7 +109,7 @@ def test_sharing_rows_and_running_out_of_cache_change_no_result(settings, monkey
     def cramped(requests, config, is_roomy):
         passes.append(len(requests))
         shape = shape_of(requests, config, is_roomy)
-        return shape if is_roomy else shape._replace(slots=config.beam_size + 1)
+        return shape if is_roomy else shape._replace(slots=3 * settings.get("beam_size", 1))
 
     monkeypatch.setattr(searching.Shape, "of", cramped)
     assert found(8) == all_at_once

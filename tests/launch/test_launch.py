@@ -116,6 +116,7 @@ def test_xpks_own_parser_accepts_the_command(tmp_path):
     assert parsed == "10 2 v6e-8 exec bash run-0.sh\n"
 
 
+@pytest.mark.slow
 def test_two_local_processes_train_together_and_ctrl_c_stops_both(tmp_path):
     command = [
         "launch",

@@ -140,7 +140,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkp
 def test_early_stopping_and_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
     scripted = iter([5.0, 6.0, 3.0, 4.0, 4.0, 4.0, 4.0, 4.0, 4.0, 1.0])
     monkeypatch.setattr(run, "validate", lambda *_: {"valid_loss": next(scripted), "valid_perplexity": 1.0})
-    monkeypatch.setattr(run, "score_finished_run", lambda workdir, data, step: step)
+    monkeypatch.setattr(run, "score_finished_run", lambda workdir, data, step, with_test: step)
     config = tiny_config(data__valid="toy:valid", train__steps=50, train__eval_every=1, train__patience=6)
     config.decode.average_last = 3
     assert transformer.train(config, tmp_path) == transformer.train(config, tmp_path) == 9
