@@ -83,8 +83,6 @@ class Flags:
         for name in self.values:
             flag = self.values[name]
             note = " Required." if name in self.required else f" Default: {flag.default}." if flag.default else ""
-            words = (
-                flag.help.partition(";\n")[0] + note
-            )  # absl adds a remark of its own to a flag that may be repeated.
+            words = flag.help.partition(";\n")[0] + note  # absl adds its own remark to a repeatable flag.
             lines.append(textwrap.fill(words, 100, initial_indent=f"  --{name:<21}", subsequent_indent=" " * 25))
         return "\n".join(lines)
