@@ -1,6 +1,7 @@
 """What is launched, wherever it goes."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -36,8 +37,9 @@ class Job:
         """Of every run. `with_files` also refuses what the workdir or the data would."""
         folder = SweepFolder(self.workdir)
         if self.is_sweep:
-            trials = self.trials()
-            configs = [checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in trials]
+            configs = [
+                checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in self.trials
+            ]
         else:
             config = load_config(self.config, self.overrides)
             configs = [checked_config(config, Workdir(self.workdir) if with_files else None, self.trust_code)]
@@ -48,6 +50,11 @@ class Job:
                 Selection(data)
         return configs
 
+    @functools.cached_property
+    def configs(self) -> list[Config]:
+        return self.checked_configs()
+
+    @functools.cached_property
     def trials(self) -> list[Trial]:
         return choose(expand(load_config(self.config, self.overrides)), self.chosen)
 
@@ -63,7 +70,7 @@ class Job:
         """The arguments of each part that runs beside the others. Trials are dealt out in turn."""
         if not self.is_sweep or not (self.parallel or self.chosen):
             return [self.arguments(config_folder)]
-        flags = [f"--trial={trial.name}" for trial in self.trials()]
+        flags = [f"--trial={trial.name}" for trial in self.trials]
         count = min(self.parallel or 1, len(flags))
         return [[*self.arguments(config_folder), *flags[lane::count]] for lane in range(count)]
 
@@ -82,7 +89,7 @@ class Job:
     def local_paths(self) -> list[tuple[str, str]]:
         """What the job needs of a disk, as it is spelt, each after the flag that names it. Downloads are left out."""
         named = [("--workdir", self.workdir)]
-        for config in self.checked_configs():
+        for config in self.configs:
             named += [*_corpus_paths(config.data), ("train.init_from", config.train.init_from)]
         return [(flag, path) for flag, path in dict.fromkeys(named) if path and not storage.is_remote(path)]
 

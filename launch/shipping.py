@@ -35,7 +35,7 @@ uv pip install --quiet --python .venv --compile-bytecode --constraints project/c
 
 def install_script(job: Job) -> str:
     """TensorFlow goes along only if the workers may have to prepare WMT themselves."""
-    datas = [config.data for config in job.checked_configs()]
+    datas = [config.data for config in job.configs]
     caches = [data.cache for data in datas if "tfds:" in data.train + data.valid + data.test]
     if not all(map(storage.is_remote, caches)):
         log.warning(
@@ -62,7 +62,7 @@ def require_reachable(job: Job, mounted: Sequence[str]) -> None:
 
 
 def pack(job: Job, checkout: str | None, scripts: Mapping[str, str], folder: Path) -> None:
-    project, configs = _find_checkout(checkout), job.checked_configs()
+    project, configs = _find_checkout(checkout), job.configs
     parts = {folder / "project" / name: project / name for name in _PROJECT}
     parts |= {folder / "work" / file.name: file for file in Path.cwd().glob("*.py")}
     for module in {require_module(name) for config in configs for name in config.model.own_code.values()}:

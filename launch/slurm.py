@@ -91,7 +91,7 @@ def _sbatch(job: Job, options: Options) -> list[str]:
 
 
 def _array(job: Job) -> str:
-    numbers = [trial.number for trial in job.trials()]
+    numbers = [trial.number for trial in job.trials]
     return (",".join(map(str, numbers)) if job.chosen else f"0-{numbers[-1]}") + f"%{job.parallel}" * bool(job.parallel)
 
 

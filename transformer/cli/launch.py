@@ -85,7 +85,7 @@ def run(arguments: SimpleNamespace) -> None:
     options, workdir = _options(name, launcher.Options, arguments), str(storage.locate(arguments.workdir))
     config = (arguments.config, arguments.overrides, arguments.trust_code)
     job = Job(*config, workdir, arguments.sweep, arguments.trial or (), parallel and int(parallel))
-    runs, description = len(job.checked_configs()), launcher.describe(job, options)
+    runs, description = len(job.configs), launcher.describe(job, options)
     if arguments.dry_run:
         return print(description)
     for tool in launcher.TOOLS:

@@ -47,9 +47,10 @@ def run(arguments: SimpleNamespace) -> None:
         for trial in trials:
             checked(trial, None, arguments.trust_code)
         names = [" ".join(trial.name.split()) for trial in trials]
+        width = max(map(len, names))
         for trial, name in zip(trials, names, strict=True):
             changes = " ".join(f"{key}={value!r}" for key, value in trial.change.overrides.items())
-            print(f"{trial.number:<4}{name:<{max(map(len, names))}}  {changes}".rstrip())
+            print(f"{trial.number:<4}{name:<{width}}  {changes}".rstrip())
         return
     if not arguments.workdir:
         raise UserError("sweep needs --workdir, a folder for its trials, unless it has --list.")
