@@ -36,6 +36,22 @@ def test_big_and_the_french_variants():
     assert french.data.test == "tfds:wmt14_translate/fr-en:test"
 
 
+def test_the_reference_is_wu_et_als():
+    config = resolved("multi30k_reference")
+    model, train, optimizer, decode = config.model, config.train, config.optimizer, config.decode
+    assert (model.norm, model.dropout, model.qkv_gain**-2, train.label_smoothing) == (
+        "post",
+        0.3,
+        pytest.approx(2),
+        0.1,
+    )
+    assert (optimizer.name, optimizer.beta1, optimizer.beta2, optimizer.epsilon) == ("adam", 0.9, 0.98, 1e-8)
+    assert (optimizer.schedule, optimizer.learning_rate, optimizer.warmup_steps) == ("inverse_sqrt", 0.005, 2000)
+    assert (train.steps, train.patience, train.eval_every, train.checkpoint_every) == (8000, 10, 62, 62)
+    assert (decode.checkpoint, decode.average_last) == ("average", 10)
+    assert (decode.beam_size, decode.length_penalty, decode.alpha) == (5, "power", 1)
+
+
 def test_multi30k_is_within_its_budget():
     config = resolved("multi30k")
     assert config.train.steps * config.train.batch_tokens <= 4_000_000
@@ -75,6 +91,8 @@ def test_options_are_free_form_and_other_keys_are_not():
         ({"train__batch_tokens": 100}, "Raise train.batch_tokens to 256"),
         ({"train__patience": 2, "data__valid": ""}, "needs a validation set"),
         ({"decode__checkpoint": "ema"}, "optimizer.ema_decay"),
+        ({"train__steps": 0}, "Raise it, or set train.init_from"),
+        ({"train__two_way_steps": 1, "model__num_encoder_layers": 0}, "needs two languages"),
         ({"mesh__fsdp": -1}, "Only one"),
         ({"data__target_language": "EN"}, "both"),
     ],

@@ -76,6 +76,14 @@ def test_seeds_share_a_row_and_only_keys_that_differ_are_shown(comparison, runs,
     assert (same["p_test_set"], same["exceeds"]) == (1, [])  # The same translations as the baseline's.
 
 
+def test_slots_and_minutes_count_every_step_between_the_logged_ones(make, tmp_path):
+    lines = [{"step": step, "tokens": 500, "tokens_per_second": speed} for step, speed in [(1, 5), (2001, 1000)]]
+    (make(tmp_path / "a", 0.1) / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    comparison = transformer.compare(tmp_path)
+    assert [comparison.rows[0][key] for key in ("slots", "minutes")] == pytest.approx([2001 * 512, 1100 / 60])
+    assert "| 1.0M | 18 |" in comparison.table("markdown")
+
+
 def test_the_interval_and_the_paired_test_are_those_of_sacrebleus_command(make, tmp_path):
     folders = [make(tmp_path / "a", 0.1), make(tmp_path / "b", 0.11, norm="post")]
     files = [folder / "translations/valid.txt" for folder in folders]

@@ -40,6 +40,7 @@ def test_the_docs_serving_code_gives_our_greedy_output(trained, translator, tmp_
     "model",
     [
         VARIANTS["paper"],
+        VARIANTS["biased"],
         VARIANTS["learned-dot-gelu"],
         {"positions": "rotary", "d_k": 6, "d_v": 6},
         VARIANTS["decoder-only"],

@@ -29,10 +29,25 @@ def case(request):
     return blueprint, parameters, pairs, np.asarray(log_probabilities(blueprint, parameters, one_a_row(pairs, 12)))
 
 
-@pytest.mark.parametrize(("name", "count"), [("base", 63_045_632), ("big", 214_171_648)])
+def count_parameters(name):
+    config = resolve(transformer.load_config(name))
+    shapes = jax.eval_shape(Blueprint.of(config, config.data.vocab_size).initial_parameters)
+    return sum(array.size for array in shapes.values())
+
+
+# The last is torch.nn.Transformer(128, 4, 4, 4, 256) without its two final norms, and 9,709 embeddings.
+@pytest.mark.parametrize(
+    ("name", "count"), [("base", 63_045_632), ("big", 214_171_648), ("multi30k_reference", 2_567_808)]
+)
 def test_parameter_counts(name, count):
-    shapes = jax.eval_shape(Blueprint.of(resolve(transformer.load_config(name)), 37_000).initial_parameters)
-    assert sum(array.size for array in shapes.values()) == count
+    assert count_parameters(name) == count
+
+
+def test_the_gain_narrows_xaviers_range_for_queries_keys_and_values_alone():
+    parameters = Blueprint.of(tiny(model__d_model=64, model__qkv_gain=0.5), 11).initial_parameters()
+    for name, kernel in ((name, array) for name, array in parameters.items() if name.endswith(".kernel")):
+        gain = 0.5 if name.split(".")[-2] in ("query", "key", "value") else 1
+        assert np.abs(kernel).max() == pytest.approx(gain * math.sqrt(6 / sum(kernel.shape)), rel=0.01), name
 
 
 def test_packed_rows_equal_the_sentences_alone(case):
@@ -116,6 +131,20 @@ def test_dropout_follows_the_key(rates):
     first, again, second = (forward(jax.random.key(seed), batch) for seed in (0, 0, 1))
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, second, atol=1e-2)
+
+
+def test_token_dropout_leaves_a_token_whole_or_only_its_position():
+    blueprint, parameters = random_model(dropout=0, token_dropout=0.25)
+    tokens, positions = jax.random.randint(jax.random.key(0), (2, 200, 20), 0, 11)
+    embed = jax.jit(lambda key: blueprint.bind(parameters, key).embedding(tokens, positions))
+    whole = np.asarray(parameters["embedding.table"])[tokens] * 4 + sinusoids(positions, 16)
+    np.testing.assert_allclose(embed(None), whole, atol=1e-5)
+    is_whole, is_dropped = (
+        np.isclose(embed(jax.random.key(0)), expected, atol=1e-5).all(-1)
+        for expected in (whole, sinusoids(positions, 16))
+    )
+    assert (is_whole != is_dropped).all()
+    assert is_dropped.mean() == pytest.approx(0.25, abs=0.02)
 
 
 def test_bfloat16_computes_in_bfloat16_and_stays_close():

@@ -29,10 +29,10 @@ def pytorch_logits(torch, weights, batch, norm, activation):
                     [ours[f"{old}.{p}.kernel"].T for p in ("query", "key", "value")]
                 )
                 theirs[f"{new}.out_proj.weight"] = ours[f"{old}.output.kernel"].T
-                theirs |= {
-                    f"{new}.in_proj_bias": torch.zeros(3 * D_MODEL),
-                    f"{new}.out_proj.bias": torch.zeros(D_MODEL),
-                }
+                *biases, theirs[f"{new}.out_proj.bias"] = (
+                    ours.get(f"{old}.{p}.bias", torch.zeros(D_MODEL)) for p in ("query", "key", "value", "output")
+                )
+                theirs[f"{new}.in_proj_bias"] = torch.cat(biases)
             for number, old in enumerate(["inner", "outer"], 1):
                 theirs[f"linear{number}.weight"] = ours[f"feed_forward.{old}.kernel"].T
                 theirs[f"linear{number}.bias"] = ours[f"feed_forward.{old}.bias"]
@@ -52,10 +52,15 @@ def pytorch_logits(torch, weights, batch, norm, activation):
     return stack("decoder", nn.TransformerDecoderLayer, both, embed(batch.target.tokens), memory, **masks) @ table.T
 
 
-@pytest.mark.parametrize(("norm", "activation"), [("post", "relu"), ("pre", "relu"), ("pre", "gelu")])
-def test_logits_loss_and_gradients_match_pytorch(norm, activation):
+@pytest.mark.parametrize(
+    ("norm", "activation", "bias"),
+    [("post", "relu", False), ("post", "relu", True), ("pre", "relu", False), ("pre", "gelu", False)],
+)
+def test_logits_loss_and_gradients_match_pytorch(norm, activation, bias):
     torch = pytest.importorskip("torch")
-    blueprint, parameters = random_model(num_encoder_layers=2, num_decoder_layers=2, norm=norm, activation=activation)
+    blueprint, parameters = random_model(
+        num_encoder_layers=2, num_decoder_layers=2, norm=norm, activation=activation, attention_bias=bias
+    )
     batch = one_a_row(random_pairs(blueprint, [(3, 5), (8, 2), (5, 8)]), 8)
     is_real = batch.target.segments > 0
 

@@ -13,6 +13,7 @@ EOS = 1
 # Every kind of position, norm, activation and attention, and the awkward shapes.
 VARIANTS = {
     "paper": {"norm": "post"},
+    "biased": {"attention_bias": True},
     "learned-dot-gelu": {"positions": "learned", "attention": "dot", "activation": "gelu"},
     "rotary-additive": {"positions": "rotary", "attention": "additive", "norm": "post"},
     "odd-shapes": {"d_model": 15, "d_k": 6, "d_v": 4},

@@ -196,6 +196,20 @@ def test_fine_tuning_takes_the_model_and_the_vocabulary_from_its_parent(trained,
     assert "--config.train.init_from=WORKDIR" in refusal("train", "--config=finetune", f"--workdir={tmp_path}/none")
 
 
+def test_a_run_of_no_steps_holds_its_parents_weights_and_can_go_on(whole, tmp_path):
+    config = tiny_config(
+        train__init_from=f"{whole}@4", train__steps=0, optimizer__ema_decay=0.9, data__valid="holdout:4"
+    )
+    config.decode.checkpoint = "ema"
+    results = transformer.train(config, tmp_path)
+    assert (results["step"], results["valid"]["sentences"]) == (0, 4)
+    for checkpoint in ("ema", "best", "average"):
+        jax.tree.map(np.testing.assert_array_equal, weights(tmp_path, checkpoint), weights(whole, 4))
+    assert transformer.train(config, tmp_path) == results
+    config.train.steps = 2
+    assert transformer.train(config, tmp_path)["step"] == 2
+
+
 def test_a_config_key_writes_a_trace_of_the_step(tmp_path):
     transformer.train(tiny_config(train__profile_steps=2), tmp_path)
     (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")

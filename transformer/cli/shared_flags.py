@@ -27,8 +27,8 @@ _DECODING = {
 def define_config(flags: Flags) -> None:
     flags.text(
         "config",
-        "A shipped name (quickstart, multi30k, base, big, table3, finetune, language_model) or a path, with "
-        "an optional :variant. Change any key with --config.KEY=VALUE.",
+        "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, finetune, language_model) or a "
+        "path, with an optional :variant. Change any key with --config.KEY=VALUE.",
         required=True,
     )
     flags.switch("trust_code", "Lets the run that train.init_from names import a researcher's module.")

@@ -34,7 +34,7 @@ def resolve(config: ConfigDict) -> Config:
     if is_unset("optimizer.learning_rate"):
         values["optimizer"]["learning_rate"] = (d_model * max(given("optimizer.warmup_steps"), 1)) ** -0.5
     if is_unset("optimizer.decay_steps"):
-        values["optimizer"]["decay_steps"] = given("train.steps")
+        values["optimizer"]["decay_steps"] = max(given("train.steps"), 1)
     if is_unset("data.row_length"):
         values["data"]["row_length"] = given("data.max_length")
     if given("model.num_encoder_layers") == 0:
@@ -69,6 +69,10 @@ def _check_together(config: Config) -> None:
             f"but train.microbatches={train.microbatches} needs a row each. "
             f"Raise train.batch_tokens to {data.row_length * train.microbatches} or more."
         )
+    if not train.steps and not train.init_from:
+        raise UserError("train.steps=0 only scores the weights of another run. Raise it, or set train.init_from.")
+    if train.two_way_steps and not model.num_encoder_layers:
+        raise UserError("train.two_way_steps needs two languages, and this model has no encoder. Set it to 0.")
     if train.patience and not data.valid:
         raise UserError("train.patience needs a validation set. Set data.valid, or set train.patience=0.")
     if config.decode.checkpoint == "ema" and not config.optimizer.ema_decay:

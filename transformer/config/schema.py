@@ -49,10 +49,13 @@ class ModelConfig:
     d_v: Positive
     dropout: Fraction
     attention_dropout: Fraction = 0.0
+    token_dropout: Fraction = 0.0
     norm: Literal["post", "pre"]
     positions: Literal["sinusoidal", "learned", "rotary"]
     activation: Literal["relu", "gelu"]
     attention: Attention
+    attention_bias: bool = False
+    qkv_gain: PositiveReal = 1.0
     encoder_layer: Layer = ""
     decoder_layer: Layer = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
@@ -69,7 +72,7 @@ class ModelConfig:
 class DataConfig:
     root: str = "."
     cache: str = "~/.cache/transformer"
-    download: Literal["", "multi30k"] = ""
+    download: Literal["", "multi30k", "multi30k-tokenised"] = ""
     seed: Seed = 0
     train: str
     valid: str
@@ -88,12 +91,13 @@ class DataConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    steps: Positive
+    steps: Count
     batch_tokens: Positive
     microbatches: Positive = 1
     remat: bool = False
     fused_attention: bool = False
     label_smoothing: Fraction
+    two_way_steps: Count = 0
     log_every: Positive
     eval_every: Positive
     checkpoint_every: Positive

@@ -96,8 +96,9 @@ def stands_alone(name: str) -> bool:
 
 def _downloadable(name: str, path: epath.Path, languages: Languages, source: Source) -> list[str]:
     """The corpus's files if some are missing. A user's own files of that name are never mixed with them."""
-    wanted = [f"{name}.{language}.gz" for language in languages if language]
-    if not source.sha256.keys() >= set(wanted):
+    pinned = {file.removesuffix(".gz"): file for file in source.sha256}
+    wanted = [pinned.get(f"{name}.{language}", "") for language in languages if language]
+    if not all(wanted):
         return []
     present = {file.name for file in listing(path.parent) if file.name.lower().partition(".")[0] == name}
     return wanted if source.sha256.keys() >= present and not present.issuperset(wanted) else []

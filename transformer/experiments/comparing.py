@@ -53,9 +53,8 @@ class Comparison:
         for key, title in (_CURVES | {f"valid_{score}": f"Validation {tables.METRICS[score]}"}).items():
             for name, run in ((name, run) for name, runs in self._groups.items() for run in runs):
                 if logged := [line for line in run.logged if key in line]:
-                    slots = run.config.rows * run.config.data.row_length
-                    curve = Curve(name, [line["step"] * slots / 1e6 for line in logged], [line[key] for line in logged])
-                    panels.setdefault(title, []).append(curve)
+                    x, y = [run.slots(line["step"]) / 1e6 for line in logged], [line[key] for line in logged]
+                    panels.setdefault(title, []).append(Curve(name, x, y))
         if not panels:
             raise UserError("No run has logged a step yet, so there is no curve to draw.")
         return draw_curves(panels, "Millions of training tokens", logarithmic=[_CURVES["valid_perplexity"]])
@@ -120,10 +119,11 @@ def _row(name: str, groups: Groups, baseline: str, keys: list[str], metric: str,
         "score_sd": statistics.stdev(scores) if len(scores) > 1 else None,
         "interval": statistics.mean(intervals) if intervals else None,
     }
+    cost = {key: statistics.mean(run[key] for run in each) for key in ("slots", "minutes")}
     if len({run["difference"] > 0 for run in each if run["difference"] is not None}) > 1:
         p_values = [1.0]  # Some seeds gain and some lose.
     published = first.published if split == "valid" and metric == first.metric else {}
-    return row | _against(scores, p_values, groups, baseline, metric) | {"published": published, "runs": each}
+    return row | _against(scores, p_values, groups, baseline, metric) | cost | {"published": published, "runs": each}
 
 
 def _of_run(run: Record, rivals: list[Record], metric: str) -> dict[str, Any]:
@@ -137,7 +137,8 @@ def _of_run(run: Record, rivals: list[Record], metric: str) -> dict[str, Any]:
         difference = run.scores[metric] - rival.scores[metric] if rival else None
     scores = {"perplexity": run.scores.get("perplexity"), "score": run.scores.get(metric)}
     tests = {"interval": interval, "difference": difference, "p_test_set": p}
-    return {"workdir": str(run.workdir), "seed": run.config.seed} | scores | tests
+    cost = {"slots": run.slots(run.logged[-1]["step"] if run.logged else 0), "minutes": run.minutes}
+    return {"workdir": str(run.workdir), "seed": run.config.seed} | scores | tests | cost
 
 
 def _against(scores: list[float], p_values: list[float], groups: Groups, baseline: str, metric: str) -> dict[str, Any]:

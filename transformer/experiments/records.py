@@ -46,6 +46,17 @@ class Record:
         options = {f"model.options.{name}": value for name, value in values.pop("model.options").items()}
         return {key: value for key, value in values.items() if key != "seed"} | options
 
+    def slots(self, step: float) -> int:
+        """How many the run has trained on by this step."""
+        return int(step) * self.config.rows * self.config.data.row_length
+
+    @property
+    def minutes(self) -> float:
+        """Spent on training steps, by the logged speeds. A line's tokens stand for those of the steps before it."""
+        before = [0, *(line["step"] for line in self.logged)]
+        windows = zip(self.logged, before, strict=False)
+        return sum((line["step"] - last) * line["tokens"] / line["tokens_per_second"] for line, last in windows) / 60
+
 
 def read_records(paths: Sequence[Location], split: str) -> list[Record]:
     """Each path is a workdir, or a folder of them such as a sweep's."""

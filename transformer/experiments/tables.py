@@ -16,6 +16,7 @@ BY_SUFFIX = {"txt": "text", "md": "markdown", "tex": "latex", "csv": "csv", "jso
 Cells = list[list[str]]  # The first row is the header.
 
 _MOST_KEY_COLUMNS = 4
+_OWN_TITLES = ("run", "n", "sd", "parameters", "slots", "minutes", "perplexity", "difference")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -63,6 +64,8 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
         notes.append(f"{baseline['name']} has {_assignments(changes(baseline))}.")
     columns |= {
         "parameters": shown("{:,}", "parameters"),
+        "slots": [f"{row['slots'] / 1e6:,.1f}M" * bool(row["slots"]) for row in rows],
+        "minutes": [f"{row['minutes']:,.0f}" * bool(row["slots"]) for row in rows],
         "n": shown("{}", "seeds") if any(row["seeds"] > 1 for row in rows) else [],
         "perplexity": shown("{:.2f}", "perplexity"),
         "published ppl": shown("{:.2f}", "published_perplexity"),
@@ -93,7 +96,7 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
 
 def _short_keys(keys: list[str]) -> dict[str, str]:
     """Without their group, where that leaves no doubt."""
-    ends = [key.rpartition(".")[2] for key in keys] + ["run", "n", "sd", "parameters", "perplexity", "difference"]
+    ends = [key.rpartition(".")[2] for key in keys] + list(_OWN_TITLES)
     return {key: end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=False)}
 
 
@@ -119,7 +122,7 @@ def _aligned(cells: Cells, escape: Callable[[str], str] = str) -> Cells:
 
 
 def _numeric(cells: Cells) -> list[bool]:
-    return [all(re.fullmatch(r"[-+\d.,e± ]*", cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
+    return [all(re.fullmatch(r"[-+\d.,eM± ]*", cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
 
 
 def _text(cells: Cells, notes: list[str]) -> str:

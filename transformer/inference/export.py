@@ -100,6 +100,8 @@ def _fill_stack(spec: Any, stack: str, weights: Weights, config: ModelConfig) ->
         fill_norm(attention.layer_norm, f"{name}_residual")
         for linear, parts in zip(attention.linear, (*fused, ("output",)), strict=True):
             linear.weight = np.concatenate([weights[f"{name}.{part}.kernel"].T for part in parts])
+            if config.attention_bias:
+                linear.bias = np.concatenate([weights[f"{name}.{part}.bias"] for part in parts])
         if config.attention == "dot":
             attention.queries_scale = 1.0
 

@@ -75,11 +75,11 @@ class MultiHeadAttention(nnx.Module):
 
     def __init__(self, config: ModelConfig, role: Role, *, rngs: nnx.Rngs) -> None:
         self.config, self.role = config, role
-        d_model, heads = config.d_model, config.num_heads
-        self.query = Linear(d_model, heads * config.d_k, ("embed", "heads"), rngs=rngs)
-        self.key = Linear(d_model, heads * config.d_k, ("embed", "heads"), rngs=rngs)
-        self.value = Linear(d_model, heads * config.d_v, ("embed", "heads"), rngs=rngs)
-        self.output = Linear(heads * config.d_v, d_model, ("heads", "embed"), rngs=rngs)
+        d_model, heads, bias, gain = config.d_model, config.num_heads, config.attention_bias, config.qkv_gain
+        self.query = Linear(d_model, heads * config.d_k, ("embed", "heads"), bias=bias, gain=gain, rngs=rngs)
+        self.key = Linear(d_model, heads * config.d_k, ("embed", "heads"), bias=bias, gain=gain, rngs=rngs)
+        self.value = Linear(d_model, heads * config.d_v, ("embed", "heads"), bias=bias, gain=gain, rngs=rngs)
+        self.output = Linear(heads * config.d_v, d_model, ("heads", "embed"), bias=bias, rngs=rngs)
         attention = _SCORES.get(config.attention) or import_module_class(config.attention)
         self.attention = attention(config, role, rngs=rngs)
         self.cache: KeyValueCache | None = nnx.data(None)

@@ -1,21 +1,29 @@
 """Linear maps, layer normalisation and dropout. Parameters are float32; each block computes in its input's type."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from transformer.kernels.dropout import dropout
 
 LAYER_NORM_EPSILON = 1e-6
-_xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=1)  # Traced once for each shape.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))  # Traced once for each shape.
+def _xavier(key: PRNGKeyArray, shape: tuple[int, int], gain: float) -> Float[Array, "inputs outputs"]:
+    return nnx.initializers.variance_scaling(gain**2, "fan_avg", "uniform")(key, shape)
 
 
 class Linear(nnx.Module):
-    """xW, or xW + b. `axes` names the two axes of W for the sharding rules."""
+    """xW, or xW + b. `axes` names the two axes of W for the sharding rules, and `gain` scales its initial values."""
 
-    def __init__(self, inputs: int, outputs: int, axes: tuple[str, str], *, bias: bool = False, rngs: nnx.Rngs) -> None:
-        self.kernel = nnx.Param(_xavier(rngs.params(), (inputs, outputs)), axes=axes)
+    def __init__(
+        self, inputs: int, outputs: int, axes: tuple[str, str], *, bias: bool = False, gain: float = 1.0, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = nnx.Param(_xavier(rngs.params(), (inputs, outputs), gain), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:

@@ -21,11 +21,14 @@ class Embedding(nnx.Module):
         if config.positions == "learned":
             self.positions = nnx.Param(initialise(rngs.params(), (max_length, config.d_model)), axes=(None, "embed"))
         self.dropout = Dropout(config.dropout, rngs=rngs)
+        self.token_dropout = Dropout(config.token_dropout, rngs=rngs)
 
     def __call__(
         self, tokens: Int[Array, "batch length"], positions: Int[Array, "batch length"]
     ) -> Float[Array, "batch length d_model"]:
         x = constrain(self.table[...], None, None)[tokens] * math.sqrt(self.config.d_model)
+        if self.config.token_dropout:  # A dropped token keeps its position, and the others are not scaled up.
+            x *= self.token_dropout(jnp.ones((*tokens.shape, 1))) > 0
         if self.config.positions == "sinusoidal":
             x += sinusoids(positions, self.config.d_model)
         elif self.config.positions == "learned":

@@ -21,7 +21,7 @@ from transformer.sharding import processes
 Arrays = dict[str, Any]
 
 # These may differ between a checkpoint and the model that opens it, as in fine-tuning.
-_HARMLESS = ("dropout", "attention_dropout", "dtype")
+_HARMLESS = ("dropout", "attention_dropout", "token_dropout", "dtype")
 _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Too many open"
 )

@@ -65,15 +65,22 @@ def _fit(config: Config, workdir: Workdir, data: PreparedData, mesh: Mesh) -> Pr
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(contextlib.closing(CheckpointWriter(workdir, config, data.vocabulary)))
         progress, items = checkpoints.resume(step.abstract_state.items()) or (Progress(), None)
-        if is_finished(progress, config.train):
+        if items and is_finished(progress, config.train):
             log.info(f"{workdir} has already finished, at step {progress.step}.")
             _record_start(config, workdir, data, step, progress)
             return progress
 
-        loader = Loader(data.train, data.corpora, config.rows, config.data.row_length, config.seed)
-        _introduce(config, step, loader, progress)
         is_child = config.train.init_from and not items
         parent = parent_weights(config, data.vocabulary, step.abstract_state.parameters) if is_child else None
+        if not config.train.steps:
+            _record_start(config, workdir, data, step, progress)
+            state = step.initial_state(parent)
+            state = state._replace(ema=state.ema and state.parameters)
+            checkpoints.save(progress._replace(is_scheduled=True), state.items())
+            return progress
+
+        loader = Loader(data.train, data.corpora, config.rows, config.data.row_length, config.seed)
+        _introduce(config, step, loader, progress)
         update: Callable[..., Any] = memory.compile_if_it_fits(step)
         if config.train.profile_steps and processes.is_leader():
             update = stack.enter_context(contextlib.closing(Profiled(update, config.train.profile_steps, workdir)))
