@@ -148,6 +148,9 @@ def test_the_curves_are_the_logged_values(comparison, runs):
     losses, _, scores = comparison.curves().axes
     assert losses.lines[0].get_xydata().tolist() == [[line["step"] * 512 / 1e6, line["loss"]] for line in logged]
     assert list(scores.lines[0].get_ydata()) == [line["valid_bleu"] for line in logged if "valid_bleu" in line]
+    final = json.loads((runs / "a0/results.json").read_text())["valid"]["bleu"]
+    assert scores.collections[0].get_offsets().tolist() == [[logged[-1]["step"] * 512 / 1e6, final]]
+    assert not losses.collections
 
 
 def test_mistakes(runs, tmp_path, language_model):

@@ -44,7 +44,10 @@ class Comparison:
         return tables.render(self.to_dict(), format)
 
     def curves(self) -> "Picture":
-        """A Matplotlib figure: every run's losses and validation score against its training tokens."""
+        """A Matplotlib figure: every run's losses and validation score against its training tokens.
+
+        A ring marks the finished run's score, which is of the weights that `decode.checkpoint` names.
+        """
         from transformer.plots.curves import Curve, draw_curves
 
         # Training logs no paper_bleu.
@@ -54,7 +57,9 @@ class Comparison:
             for name, run in ((name, run) for name, runs in self._groups.items() for run in runs):
                 if logged := [line for line in run.logged if key in line]:
                     x, y = [run.slots(line["step"]) / 1e6 for line in logged], [line[key] for line in logged]
-                    panels.setdefault(title, []).append(Curve(name, x, y))
+                    has_ring = key == f"{self.split}_{score}" and score in run.scores
+                    final = (run.slots(run.logged[-1]["step"]) / 1e6, run.scores[score]) if has_ring else None
+                    panels.setdefault(title, []).append(Curve(name, x, y, final))
         if not panels:
             raise UserError("No run has logged a step yet, so there is no curve to draw.")
         return draw_curves(panels, "Millions of training tokens", logarithmic=[_CURVES["valid_perplexity"]])

@@ -12,11 +12,12 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 class Curve(NamedTuple):
-    """Curves with one label, such as the seeds of a trial, share a colour."""
+    """Curves with one label, such as the seeds of a trial, share a colour. The point `final` is ringed."""
 
     label: str
     x: Sequence[float]
     y: Sequence[float]
+    final: tuple[float, float] | None = None
 
 
 def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic: Sequence[str] = ()) -> Picture:
@@ -31,6 +32,8 @@ def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic
         ):
             for curve in curves:
                 axes.plot(curve.x, curve.y, marker="." * (len(curve.x) < 16), linewidth=1.1, **styles[curve.label])
+                if curve.final:
+                    axes.scatter(*curve.final, facecolor="none", edgecolor=styles[curve.label]["color"])
             axes.set(title=quantity, xlabel=x_label)
             if quantity in logarithmic:
                 axes.set_yscale("log")
