@@ -29,6 +29,7 @@ def get_config() -> ConfigDict:
     config.train.batch_tokens = 130 * 56  # Packed, these hold the text of their 2 × 4,096 padded slots.
     config.train.log_every = _EPOCH
     config.train.eval_every = _EPOCH
+    config.train.evals_per_bleu = 5
     config.train.checkpoint_every = _EPOCH
     config.train.patience = 10
 

@@ -148,6 +148,13 @@ def test_early_stopping_and_the_checkpoints_that_are_kept(tmp_path, monkeypatch)
     jax.tree.map(np.testing.assert_array_equal, weights(tmp_path, "best"), weights(tmp_path, 3))
 
 
+def test_some_validations_measure_only_the_loss(tmp_path):
+    config = tiny_config(data__valid="holdout:4", train__steps=7, train__eval_every=2, train__evals_per_bleu=2)
+    transformer.train(config, tmp_path)
+    assert [record["step"] for record in metrics(tmp_path) if "valid_loss" in record] == [2, 4, 6, 7]
+    assert [record["step"] for record in metrics(tmp_path) if "valid_bleu" in record] == [4, 7]
+
+
 def test_a_step_that_cannot_fit_is_refused_before_it_runs(tmp_path):
     shape = {"data__max_length": 16384, "train__batch_tokens": 16384 * 512, "model__attention": "additive"}
     message = refusal("train", *tiny_flags(**shape), f"--workdir={tmp_path}")

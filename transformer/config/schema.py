@@ -100,6 +100,7 @@ class TrainConfig:
     two_way_steps: Count = 0
     log_every: Positive
     eval_every: Positive
+    evals_per_bleu: Positive = 1
     checkpoint_every: Positive
     profile_steps: Count = 0
     patience: Count = 0

@@ -19,7 +19,6 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> Evaluation:
-    """`loss` is the unsmoothed cross-entropy of a piece, in nats, and `perplexity` is its exponential."""
     if not pairs:
         raise UserError("There is nothing to evaluate: the corpus is empty.")
     if not translator.config.model.num_encoder_layers and (ignored := sorted(options.keys() - {"dtype"})):
@@ -27,15 +26,10 @@ def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> E
             f"A language model is evaluated without decoding, so --{ignored[0]} does nothing. Leave it out."
         )
 
-    def score(share: range) -> Sequence[Any]:
-        return translator.score([pairs[i] for i in share], line_numbers=[i + 1 for i in share], **options)
-
     def translate(share: range) -> Sequence[str]:
         return translator.translate([pairs[i][0] for i in share], line_numbers=[i + 1 for i in share], **options)
 
-    log_probabilities, tokens = zip(*share_out(score, len(pairs)), strict=True)
-    loss = -math.fsum(log_probabilities) / sum(tokens)
-    scores = {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "sentences": len(pairs)}
+    scores = measure_loss(translator, pairs, **options)
     if not translator.config.model.num_encoder_layers:
         return Evaluation(scores, [])
     translations, references = share_out(translate, len(pairs)), [target for _, target in pairs]
@@ -43,3 +37,14 @@ def evaluate(translator: Translator, pairs: Sequence[Pair], **options: Any) -> E
         score_translations(translations, references, language_code(translator.config.data.target_language)) | scores,
         translations,
     )
+
+
+def measure_loss(translator: Translator, pairs: Sequence[Pair], **options: Any) -> dict[str, Any]:
+    """`loss` is the unsmoothed cross-entropy of a piece, in nats, and `perplexity` is its exponential."""
+
+    def score(share: range) -> Sequence[Any]:
+        return translator.score([pairs[i] for i in share], line_numbers=[i + 1 for i in share], **options)
+
+    log_probabilities, tokens = zip(*share_out(score, len(pairs)), strict=True)
+    loss = -math.fsum(log_probabilities) / sum(tokens)
+    return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "sentences": len(pairs)}

@@ -21,7 +21,7 @@ _MEANS = (
 _FREE = (
     *_MEANS,
     "decode.",
-    *(f"train.{key}" for key in ("steps", "patience", "eval_every", "checkpoint_every")),
+    *(f"train.{key}" for key in ("steps", "patience", "eval_every", "evals_per_bleu", "checkpoint_every")),
     # These say where the data lies. Its content is compared by hash.
     *(f"data.{key}" for key in ("train", "valid", "test")),
 )

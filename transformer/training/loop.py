@@ -29,7 +29,7 @@ def run_steps(
     state: TrainState,
     progress: Progress,
     batches: Iterator[Batch],
-    validate: Callable[[Parameters], dict[str, float]] | None,
+    validate: Callable[[Parameters, bool], dict[str, float]] | None,
     checkpoints: CheckpointWriter,
     reporter: Reporter,
     signals: StopSignals,
@@ -59,7 +59,8 @@ def run_steps(
             continue
 
         metrics = finish(step, on_device)
-        validation = validate(state.parameters) if validate and is_validated else {}
+        with_bleu = step % (config.eval_every * config.evals_per_bleu) == 0 or step == config.steps
+        validation = validate(state.parameters, with_bleu) if validate and is_validated else {}
         if validation or is_logged(step):
             reporter.log(step, metrics, validation)
         progress = progress.advanced_to(step, validation.get("valid_loss"))

@@ -10,7 +10,7 @@ from transformer.config.schema import Config
 from transformer.console import log
 from transformer.data.prepare import PreparedData
 from transformer.inference.ensemble import Ensemble
-from transformer.inference.evaluating import evaluate
+from transformer.inference.evaluating import evaluate, measure_loss
 from transformer.inference.loading import load, local_mesh
 from transformer.inference.translator import Translator
 from transformer.model.blueprint import Blueprint, Parameters
@@ -21,9 +21,10 @@ _LOGGED = ("loss", "perplexity", "bleu", "chrf", "token_bleu")
 _EXAMPLES = 4
 
 
-def validate(config: Config, data: PreparedData, parameters: Parameters) -> dict[str, float]:
+def validate(config: Config, data: PreparedData, parameters: Parameters, with_bleu: bool) -> dict[str, float]:
     ensemble = Ensemble((_on_local_devices(parameters),), (Blueprint.of(config, data.vocabulary.size),), local_mesh())
-    scores = evaluate(Translator(config, data.vocabulary, ensemble), data.held_out["valid"]).scores
+    translator, pairs = Translator(config, data.vocabulary, ensemble), data.held_out["valid"]
+    scores = evaluate(translator, pairs).scores if with_bleu else measure_loss(translator, pairs)
     return {f"valid_{name}": scores[name] for name in _LOGGED if name in scores}
 
 
