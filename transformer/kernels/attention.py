@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.kernels.mask import Mask
-from transformer.kernels.product import product
 
 _HIDDEN = -1e30
 
@@ -41,8 +40,9 @@ def attend(
     dropout: Callable[[Array], Array],
 ) -> tuple[Float[Array, "batch heads queries d_v"], Float[Array, "batch heads queries keys"]]:
     """Equals `scaled_dot_product_attention` when scale is 1 / √d_k and dropout is off."""
-    weights = masked_softmax(product(q * scale, k.mT, jnp.float32), mask)
-    return product(dropout(weights.astype(v.dtype)), v), weights
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q * scale, k, preferred_element_type=jnp.float32)
+    weights = masked_softmax(scores, mask)
+    return dropout(weights.astype(v.dtype)) @ v, weights
 
 
 def masked_softmax(

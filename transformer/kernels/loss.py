@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Scalar
 
-from transformer.kernels.product import product, transposed
-
 
 def plain_cross_entropy(
     hidden: Float[Array, "tokens d_model"],
@@ -83,7 +81,7 @@ def _with_gradients(hidden: Array, embedding: Array, weights: Array, chunk: int)
         # The softmax is terms / total. Dividing the narrow side of each product saves a pass over the logits.
         share, terms = weight / total, terms.astype(dtype)
         x_gradient = share * jnp.einsum("tv,vd->td", terms, table, preferred_element_type=jnp.float32)
-        table_gradient += product(transposed((share * x).astype(dtype)), terms, jnp.float32)
+        table_gradient += jnp.einsum("td,tv->dv", (share * x).astype(dtype), terms, preferred_element_type=jnp.float32)
         return table_gradient, ((weight * (peak + jnp.log(total))).sum(), x_gradient.astype(dtype))
 
     table_gradient, (sums, gradients) = jax.lax.scan(add_chunk, jnp.zeros_like(embedding.T), (chunks, chunk_weights))

@@ -8,7 +8,6 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from transformer.kernels.dropout import dropout
-from transformer.kernels.product import product
 
 LAYER_NORM_EPSILON = 1e-6
 
@@ -29,8 +28,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # As a plain matrix product, because XLA then finds W's gradient without a transposed copy.
-        y = product(x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype).reshape(*x.shape[:-1], y.shape[-1])
+        y = x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)
+        return (y if self.bias is None else y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], y.shape[-1])
 
 
 class LayerNorm(nnx.Module):
