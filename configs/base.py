@@ -36,7 +36,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.fused_attention = True
     config.train.log_every = 100
     config.train.eval_every = 1500
-    config.train.evals_per_bleu = 1
     config.train.checkpoint_every = 1500  # Ten minutes on the paper's eight P100s.
 
     # Section 5.3. The peak rate stays unset, which means (d_model * warmup_steps) ** -0.5.

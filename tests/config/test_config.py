@@ -92,7 +92,6 @@ def test_options_are_free_form_and_other_keys_are_not():
         ({"train__patience": 2, "data__valid": ""}, "needs a validation set"),
         ({"decode__checkpoint": "ema"}, "optimizer.ema_decay"),
         ({"train__steps": 0}, "Raise it, or set train.init_from"),
-        ({"train__two_way_steps": 1, "model__num_encoder_layers": 0}, "needs two languages"),
         ({"mesh__fsdp": -1}, "Only one"),
         ({"data__target_language": "EN"}, "both"),
     ],

@@ -84,18 +84,6 @@ def test_a_batch_depends_only_on_the_seed_and_the_step():
     assert not np.array_equal(other.batch(23, np.arange(8)).labels, in_order[22].labels)
 
 
-def test_a_two_way_batch_swaps_the_sides_of_every_other_row_of_the_global_batch():
-    pairs, rows = numbered_pairs(200), np.array([5, 2, 3, 6])
-    loader = Loader(pairs, [(200, 1)], 8, 16, seed=0)
-    one_way, two_way = loader.batch(2, rows), loader.batch(2, rows, is_two_way=True)
-    is_odd = rows[:, None] % 2 == 1
-    before = [one_way.source, one_way.target._replace(tokens=one_way.labels)]
-    after = [two_way.source, two_way.target._replace(tokens=two_way.labels)]
-    np.testing.assert_array_equal(after, np.where(is_odd, before[::-1], before))
-    is_first = two_way.target.positions == 0
-    assert (two_way.target.tokens == np.where(is_first, EOS, np.roll(two_way.labels, 1, axis=1))).all()
-
-
 def test_prefetching_keeps_the_order_and_passes_errors_on():
     assert list(prefetch(lambda step: step * 2, range(7))) == [0, 2, 4, 6, 8, 10, 12]
     with pytest.raises(ZeroDivisionError):

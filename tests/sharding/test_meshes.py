@@ -14,7 +14,7 @@ from transformer.sharding.mesh import make_mesh, mesh_shape
 
 # Seven rows and five validation sentences, so that nothing divides evenly.
 RUN = {"train__steps": 12, "train__checkpoint_every": 6, "model__attention_dropout": 0.1, "data__valid": "holdout:5"}
-RUN |= {"model__token_dropout": 0.1, "model__attention_bias": True, "train__two_way_steps": 4}
+RUN |= {"model__token_dropout": 0.1, "model__attention_bias": True}
 
 
 def command(workdir, **overrides):

@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.configs import tiny
 from tests.support.models import log_probabilities, one_a_row, random_model, random_pairs
-from transformer.data.batch import TokenPairs
-from transformer.data.loader import Loader
 from transformer.runs.metrics import read_metrics
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import make_mesh
@@ -36,13 +34,6 @@ def test_the_loss_is_the_mean_over_real_tokens_however_they_are_packed():
     for batch in (alone, packed):
         _, metrics = update(step, compiled, parameters, batch)
         assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(expected, abs=1e-5), 16)
-
-
-def test_only_the_first_steps_go_both_ways():
-    step, pairs = step_of(train__two_way_steps=2), TokenPairs.of([[2, 1]] * 99, [[3, 1]] * 99, 1)
-    loader = Loader(pairs, [(99, 1)], step.config.rows, step.config.data.row_length, seed=0)
-    first_labels = [set(step.load_batch(loader, number).labels[0, :, 0].tolist()) for number in (1, 2, 3)]
-    assert first_labels == [{2, 3}, {2, 3}, {3}]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -71,8 +71,6 @@ def _check_together(config: Config) -> None:
         )
     if not train.steps and not train.init_from:
         raise UserError("train.steps=0 only scores the weights of another run. Raise it, or set train.init_from.")
-    if train.two_way_steps and not model.num_encoder_layers:
-        raise UserError("train.two_way_steps needs two languages, and this model has no encoder. Set it to 0.")
     if train.patience and not data.valid:
         raise UserError("train.patience needs a validation set. Set data.valid, or set train.patience=0.")
     if config.decode.checkpoint == "ema" and not config.optimizer.ema_decay:

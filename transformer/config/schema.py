@@ -97,7 +97,6 @@ class TrainConfig:
     remat: bool = False
     fused_attention: bool = False
     label_smoothing: Fraction
-    two_way_steps: Count = 0
     log_every: Positive
     eval_every: Positive
     evals_per_bleu: Positive = 1

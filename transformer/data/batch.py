@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, Integer
+from jaxtyping import Int, Integer
 
 
 class Sequences(NamedTuple):
@@ -41,13 +41,9 @@ class TokenPairs:
         return cls(np.fromiter(itertools.chain.from_iterable(sentences), np.int32), lengths, eos)
 
     def batch(
-        self,
-        pairs: Integer[np.ndarray, " count"],
-        rows: Integer[np.ndarray, " count"],
-        shape: tuple[int, int],
-        is_reversed: Bool[np.ndarray, " count"] | bool = False,
+        self, pairs: Integer[np.ndarray, " count"], rows: Integer[np.ndarray, " count"], shape: tuple[int, int]
     ) -> Batch:
-        """Puts pair `pairs[i]` in row `rows[i]`, and its target first if it `is_reversed`. `rows` must not decrease."""
+        """Puts pair `pairs[i]` in row `rows[i]`. `rows` must not decrease."""
         first_in_row = np.searchsorted(rows, rows)
         segments = np.arange(len(rows)) - first_in_row + 1
 
@@ -61,11 +57,9 @@ class TokenPairs:
             return Sequences(*arrays.reshape(3, *shape))
 
         starts, (source_lengths, target_lengths) = self._starts[pairs], self.lengths[pairs].T.astype(int)
-        sides = np.array([[starts, source_lengths], [starts + source_lengths, target_lengths]])
-        read, written = np.where(is_reversed, sides[::-1], sides)
-        labels = lay_out(*written)
+        labels = lay_out(starts + source_lengths, target_lengths)
         shifted = np.where(labels.positions == 0, self.eos, np.roll(labels.tokens, 1, axis=1))
-        source = lay_out(*read) if self.lengths[0, 0] else None
+        source = lay_out(starts, source_lengths) if self.lengths[0, 0] else None
         return Batch(source, labels._replace(tokens=shifted), labels.tokens)
 
     @functools.cached_property

@@ -48,11 +48,8 @@ class Loader:
         self.fill = (lengths.sum(axis=0, dtype=np.int64) / (self.rows_per_epoch * row_length)).tolist()
         self._epoch = functools.lru_cache(2)(self._shuffle)
 
-    def batch(self, step: int, rows: Int[np.ndarray, " rows"], is_two_way: bool = False) -> Batch:
-        """These rows of the global batch at `step`, which counts from 1. Rows past the batch's end are empty.
-
-        In a batch that `is_two_way`, every other row translates from the target language.
-        """
+    def batch(self, step: int, rows: Int[np.ndarray, " rows"]) -> Batch:
+        """These rows of the global batch at `step`, which counts from 1. Rows past the batch's end are empty."""
         pairs, places = [np.zeros(0, int)], [np.zeros(0, int)]
         for place, row in enumerate(rows):
             if row < self._rows:
@@ -61,9 +58,7 @@ class Loader:
                 start, end = self._row_starts[row_order[index] : row_order[index] + 2]
                 pairs.append(dealt[self._slots[start:end]])
                 places.append(np.full(end - start, place))
-        place_of_pair = np.concatenate(places)
-        is_reversed = is_two_way and (rows[place_of_pair] + step) % 2 == 1
-        return self._pairs.batch(np.concatenate(pairs), place_of_pair, (len(rows), self._row_length), is_reversed)
+        return self._pairs.batch(np.concatenate(pairs), np.concatenate(places), (len(rows), self._row_length))
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         # NumPy promises that RandomState's streams never change, so a run resumes alike after an upgrade.

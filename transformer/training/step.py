@@ -116,7 +116,7 @@ class TrainStep:
                 self._by_rows, local.reshape(*mine.shape, -1), self.batch_shape
             )
 
-        return jax.tree.map(place, loader.batch(step, mine.ravel(), step <= self.config.train.two_way_steps))
+        return jax.tree.map(place, loader.batch(step, mine.ravel()))
 
     def _around(self, parameters: Parameters) -> TrainState:
         ema = optax.tree.zeros_like(parameters) if self.config.optimizer.ema_decay else None
