@@ -151,6 +151,8 @@ def test_the_curves_are_the_logged_values(comparison, runs):
     final = json.loads((runs / "a0/results.json").read_text())["valid"]["bleu"]
     assert scores.collections[0].get_offsets().tolist() == [[logged[-1]["step"] * 512 / 1e6, final]]
     assert not losses.collections
+    beside_test_scores = transformer.compare(runs / "a0", split="test").curves().axes[2]
+    assert beside_test_scores.collections[0].get_offsets()[0, 1] == final
 
 
 def test_mistakes(runs, tmp_path, language_model):

@@ -57,8 +57,8 @@ class Comparison:
             for name, run in ((name, run) for name, runs in self._groups.items() for run in runs):
                 if logged := [line for line in run.logged if key in line]:
                     x, y = [run.slots(line["step"]) / 1e6 for line in logged], [line[key] for line in logged]
-                    has_ring = key == f"{self.split}_{score}" and score in run.scores
-                    final = (run.slots(run.logged[-1]["step"]) / 1e6, run.scores[score]) if has_ring else None
+                    has_ring = key == f"valid_{score}" and score in run.valid_scores
+                    final = (run.slots(run.logged[-1]["step"]) / 1e6, run.valid_scores[score]) if has_ring else None
                     panels.setdefault(title, []).append(Curve(name, x, y, final))
         if not panels:
             raise UserError("No run has logged a step yet, so there is no curve to draw.")

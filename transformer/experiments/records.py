@@ -36,6 +36,7 @@ class Record:
     logged: list[dict[str, float]]
     is_finished: bool
     scores: dict[str, Any]
+    valid_scores: dict[str, Any]  # The curves end in these, whichever split is compared.
     translations: list[str]
     references: list[str]
 
@@ -119,6 +120,7 @@ def _read(run: Workdir, entry: dict[str, Any], split: str) -> Record:
         logged=read_metrics(run),
         is_finished=bool(results),
         scores=scores,
+        valid_scores=results.get("valid", {}),
         translations=lines(f"{split}.txt"),
         references=lines(f"{split}.reference.txt"),
     )
