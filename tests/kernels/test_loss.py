@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from transformer.kernels.loss import cross_entropy, label_log_probabilities, plain_cross_entropy
+from transformer.kernels.r_drop import r_drop_loss
 
 RNG = np.random.default_rng(0)
 HIDDEN, TABLE = (jnp.asarray(RNG.normal(size=shape), jnp.float32) for shape in [(37, 8), (101, 8)])
@@ -40,3 +41,21 @@ def test_label_log_probabilities():
     np.testing.assert_allclose(
         label_log_probabilities(HIDDEN, TABLE, LABELS, 8), LOG_P[np.arange(37), LABELS], atol=1e-5
     )
+
+
+def plain_r_drop(hidden, table, labels, weights, smoothing, alpha):
+    """Half of Liang et al.'s objective: both cross-entropies, and α times the mean of the two divergences."""
+    log_p, log_q = (jax.nn.log_softmax(hidden[:, i] @ table.T) for i in (0, 1))
+    divergences = (jnp.exp(log_p) * (log_p - log_q) + jnp.exp(log_q) * (log_q - log_p)).sum(-1)
+    both = sum(plain_cross_entropy(hidden[:, i], table, labels, weights, smoothing) for i in (0, 1))
+    return (both + alpha * weights @ divergences / 2) / 2
+
+
+@pytest.mark.parametrize(("smoothing", "chunk", "alpha"), [(0.0, 1, 1.0), (0.1, 10, 5.0), (0.3, 256, 0.0)])
+def test_r_drop_equals_its_definition_with_its_gradients(smoothing, chunk, alpha):
+    def with_gradients(loss, *extra):
+        scaled = jax.value_and_grad(lambda h, e: loss(h, e, LABELS, WEIGHTS, smoothing, *extra) / 7, (0, 1))
+        return jax.jit(scaled)(jnp.stack([HIDDEN, HIDDEN[::-1]], 1), TABLE)
+
+    tuned, plain = with_gradients(r_drop_loss, chunk, alpha), with_gradients(plain_r_drop, alpha)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), tuned, plain)

@@ -56,6 +56,12 @@ def test_microbatches_and_rematerialisation_do_not_change_the_run(alone, tmp_pat
     assert_same_run(tmp_path, alone)
 
 
+def test_r_drop_is_the_same_on_a_mesh_and_in_microbatches(tmp_path):
+    transformer.train(tiny_config(**RUN, train__r_drop=2), tmp_path / "alone")
+    spawn(*command(tmp_path / "mesh", train__r_drop=2, train__microbatches=2, mesh__tensor=2), devices=4)
+    assert_same_run(tmp_path / "mesh", tmp_path / "alone")
+
+
 def test_two_processes_equal_one_and_one_resumes_their_run(alone, tmp_path):
     both, cache = tmp_path / "both", tmp_path / "cache"
     with job(*command(both, mesh__fsdp=2, data__cache=cache)) as processes:

@@ -36,10 +36,29 @@ def test_the_loss_is_the_mean_over_real_tokens_however_they_are_packed():
         assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(expected, abs=1e-5), 16)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_rows_and_batches_of_padding_stay_finite(dtype):
+def test_r_drop_adds_only_what_dropout_makes_two_passes_disagree_by():
     blueprint, parameters = random_model()
-    pairs, step = random_pairs(blueprint, [(3, 5)]), step_of(model__dtype=dtype, model__norm="pre")
+    batch = one_a_row(random_pairs(blueprint, [(3, 5), (6, 2), (2, 9)]), 32)
+
+    def loss(dropout, alpha):
+        step = step_of(model__dropout=dropout, train__r_drop=alpha, train__batch_tokens=96)
+        return update(step, step.lower().compile(), parameters, batch)[1]["loss"]
+
+    assert loss(0, 5) == pytest.approx(loss(0, 0), abs=1e-5)
+    assert loss(0.3, 5) > loss(0.3, 1) + 0.01
+
+
+def test_r_drop_counts_each_slot_twice():
+    once, twice = tiny(), tiny(train__r_drop=1)
+    assert (once.slots, twice.slots) == (7 * 32, 2 * 7 * 32)
+    assert estimates.flops_per_step(twice, 11) == 2 * estimates.flops_per_step(once, 11)
+
+
+@pytest.mark.parametrize(("dtype", "r_drop"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 1)])
+def test_rows_and_batches_of_padding_stay_finite(dtype, r_drop):
+    blueprint, parameters = random_model()
+    pairs = random_pairs(blueprint, [(3, 5)])
+    step = step_of(model__dtype=dtype, model__norm="pre", train__r_drop=r_drop)
     compiled = step.lower().compile()
     for count in (1, 0):
         state, metrics = update(step, compiled, parameters, pairs.batch(np.arange(count), np.arange(count), (7, 32)))
@@ -65,7 +84,9 @@ def on_accelerator(platform, kind, **overrides):
     ("platform", "kind", "target", "kernel"),
     [("gpu", "NVIDIA H100", "cuda", "fmhaScaleBiasSoftmaxBackward"), ("tpu", "TPU v5 lite", "tpu", "splash_mha_dkv")],
 )
-@pytest.mark.parametrize("overrides", [{}, {"train__remat": True}, {"train__fused_attention": False}])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"train__remat": True, "train__r_drop": 1}, {"train__fused_attention": False}]
+)
 def test_the_step_lowers_with_the_accelerators_attention(platform, kind, target, kernel, overrides, monkeypatch):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
     program = on_accelerator(platform, kind, **overrides).lower(target).as_text()

@@ -97,6 +97,7 @@ class TrainConfig:
     remat: bool = False
     fused_attention: bool = False
     label_smoothing: Fraction
+    r_drop: NonNegative = 0.0
     log_every: Positive
     eval_every: Positive
     evals_per_bleu: Positive = 1
@@ -105,6 +106,11 @@ class TrainConfig:
     patience: Count = 0
     init_from: str = ""
     score_test: bool = True
+
+    @property
+    def passes(self) -> int:
+        """How often a step runs its batch through the model."""
+        return 2 if self.r_drop else 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -170,6 +176,11 @@ class Config:
     def rows(self) -> int:
         """Rows in the global batch, before any are added to fill the devices."""
         return self.train.batch_tokens // self.data.row_length
+
+    @property
+    def slots(self) -> int:
+        """What a step trains on. A batch that is run twice counts twice."""
+        return self.rows * self.data.row_length * self.train.passes
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""

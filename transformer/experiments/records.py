@@ -49,7 +49,7 @@ class Record:
 
     def slots(self, step: float) -> int:
         """How many the run has trained on by this step."""
-        return int(step) * self.config.rows * self.config.data.row_length
+        return int(step) * self.config.slots
 
     @property
     def minutes(self) -> float:

@@ -10,12 +10,12 @@ from transformer.training.step import TrainStep
 
 
 def flops_per_step(config: Config, vocab_size: int) -> int:
-    """The matrix products of one forward and one backward pass over every slot. Rematerialisation is not counted."""
+    """The matrix products of the forward and backward passes over every slot. Rematerialisation is not counted."""
     model = config.model
     width = model.num_heads * (model.d_k + model.d_v)
     attention = 2 * model.d_model * width + config.data.row_length * width
     multiply_adds = _attentions(config) * attention + _layers(config) * 2 * model.d_model * model.d_ff
-    return 6 * config.rows * config.data.row_length * (multiply_adds + model.d_model * vocab_size)
+    return 6 * config.slots * (multiply_adds + model.d_model * vocab_size)
 
 
 def peak_speed(step: TrainStep) -> float | None:
@@ -36,7 +36,8 @@ def step_bytes(step: TrainStep) -> int:
     """The state, gradients, activations and logits on one device. The compiler may need up to twice this."""
     config, mesh, vocab_size = step.config, step.mesh.shape, step.blueprint.vocab_size
     model, (microbatches, rows, length) = config.model, step.batch_shape
-    tokens, heads = rows // (mesh["data"] * mesh["fsdp"]) * length, model.num_heads // mesh["tensor"]
+    tokens = rows // (mesh["data"] * mesh["fsdp"]) * length * config.train.passes
+    heads = model.num_heads // mesh["tensor"]
     size = 2 if step.blueprint.config.dtype == "bfloat16" else 4
     scores = heads * length * (1 + model.d_k * (model.attention == "additive"))
     attention = size * (3 * model.d_model + 2 * heads * (model.d_k + model.d_v) + scores)

@@ -70,11 +70,11 @@ class TrainStep:
 
         @jax.value_and_grad
         def of_microbatch(parameters: Parameters, index: Any) -> Scalar:
-            first_row, rows = index * self.batch_shape[1], jax.tree.map(lambda x: x[index], batch)
+            first_row, rows = index * self.batch_shape[1] * train.passes, jax.tree.map(lambda x: x[index], batch)
             model = self.blueprint.bind(
                 parameters, key, first_row=first_row, remat=train.remat, fused_kernel=self.kernel
             )
-            return summed_loss(model, rows, train.label_smoothing, self.mesh) / tokens
+            return summed_loss(model, rows, train.label_smoothing, self.mesh, train.r_drop) / tokens
 
         def accumulate(index: Array, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, of_microbatch(parameters, index))
