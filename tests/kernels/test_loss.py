@@ -13,6 +13,11 @@ LOGITS = np.asarray(HIDDEN @ TABLE.T, float)
 LOG_P = LOGITS - np.log(np.exp(LOGITS).sum(-1, keepdims=True))
 
 
+def with_gradients(loss, hidden, *settings):
+    scaled = jax.value_and_grad(lambda h, e: loss(h, e, LABELS, WEIGHTS, *settings) / 7, (0, 1))
+    return jax.jit(scaled)(hidden, TABLE)
+
+
 def test_the_plain_loss_is_the_definition():
     expected = -(0.9 * LOG_P[np.arange(37), LABELS] + 0.1 * LOG_P.mean(-1)) @ np.asarray(WEIGHTS)
     assert plain_cross_entropy(HIDDEN, TABLE, LABELS, WEIGHTS, 0.1) == pytest.approx(expected, rel=1e-5)
@@ -20,11 +25,8 @@ def test_the_plain_loss_is_the_definition():
 
 @pytest.mark.parametrize(("smoothing", "chunk"), [(0.0, 8), (0.1, 5), (0.3, 256)])
 def test_the_kernel_equals_the_plain_loss_with_its_gradients(smoothing, chunk):
-    def with_gradients(loss, *extra):
-        scaled = jax.value_and_grad(lambda h, e: loss(h, e, LABELS, WEIGHTS, smoothing, *extra) / 7, (0, 1))
-        return jax.jit(scaled)(HIDDEN, TABLE)
-
-    tuned, plain = with_gradients(cross_entropy, chunk), with_gradients(plain_cross_entropy)
+    tuned = with_gradients(cross_entropy, HIDDEN, smoothing, chunk)
+    plain = with_gradients(plain_cross_entropy, HIDDEN, smoothing)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), tuned, plain)
 
 
@@ -53,9 +55,7 @@ def plain_r_drop(hidden, table, labels, weights, smoothing, alpha):
 
 @pytest.mark.parametrize(("smoothing", "chunk", "alpha"), [(0.0, 1, 1.0), (0.1, 10, 5.0), (0.3, 256, 0.0)])
 def test_r_drop_equals_its_definition_with_its_gradients(smoothing, chunk, alpha):
-    def with_gradients(loss, *extra):
-        scaled = jax.value_and_grad(lambda h, e: loss(h, e, LABELS, WEIGHTS, smoothing, *extra) / 7, (0, 1))
-        return jax.jit(scaled)(jnp.stack([HIDDEN, HIDDEN[::-1]], 1), TABLE)
-
-    tuned, plain = with_gradients(r_drop_loss, chunk, alpha), with_gradients(plain_r_drop, alpha)
+    hidden = jnp.stack([HIDDEN, HIDDEN[::-1]], 1)
+    tuned = with_gradients(r_drop_loss, hidden, smoothing, chunk, alpha)
+    plain = with_gradients(plain_r_drop, hidden, smoothing, alpha)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), tuned, plain)

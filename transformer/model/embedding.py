@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from transformer.config.schema import ModelConfig
+from transformer.kernels.chunked import product
 from transformer.model.blocks import Dropout
 from transformer.model.positions import sinusoids
 from transformer.sharding.rules import constrain
@@ -36,4 +37,4 @@ class Embedding(nnx.Module):
         return self.dropout(constrain(x.astype(self.dtype), "batch", None, None))
 
     def logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
-        return jnp.einsum("...d,vd->...v", x, self.table[...].astype(x.dtype), preferred_element_type=jnp.float32)
+        return product("...d,vd->...v", x, self.table[...])
