@@ -1,10 +1,17 @@
-"""A small model that learns Multi30k's captions in minutes on a CPU. Variants: en-de (the default) and en-fr."""
+"""A small model that learns Multi30k's captions in minutes on a CPU. Variants: en-de (the default), en-fr and record.
+
+`record` is the best recipe we know for at most 3M parameters and 25M slots, on the tokenised English-German text.
+"""
 
 from ml_collections import ConfigDict
 from transformer.configs import base
 
+from transformer.config.loading import choose_variant
+
 
 def get_config(variant: str = "") -> ConfigDict:
+    if choose_variant(variant, "en-de", "en-fr", "record") == "record":
+        return _record()
     config = base.get_config(variant)
     config.model.num_encoder_layers = 4
     config.model.num_decoder_layers = 4
@@ -35,4 +42,33 @@ def get_config(variant: str = "") -> ConfigDict:
 
     config.decode.alpha = 1.0
     config.decode.checkpoint = "best"
+    return config
+
+
+def _record() -> ConfigDict:
+    config = get_config()
+    config.model.num_encoder_layers = 6
+    config.model.num_decoder_layers = 3
+    config.model.d_model = 160
+    config.model.num_heads = 5
+    config.model.token_dropout = 0.1
+
+    config.data.root = "~/.cache/transformer/multi30k-tokenised"
+    config.data.download = "multi30k-tokenised"
+    config.data.max_length = 48
+
+    config.train.steps = 4060
+    config.train.batch_tokens = 64 * 48
+    config.train.microbatches = 4
+    config.train.r_drop = 2.0
+    config.train.eval_every = 580
+    config.train.checkpoint_every = 290
+
+    config.optimizer.learning_rate = 8e-3
+    config.optimizer.warmup_steps = 150
+    config.optimizer.weight_decay = 0.2
+
+    config.decode.beam_size = 5
+    config.decode.length_penalty = "power"
+    config.decode.checkpoint = "last"
     return config

@@ -52,9 +52,17 @@ def test_the_reference_is_wu_et_als():
     assert (decode.beam_size, decode.length_penalty, decode.alpha) == (5, "power", 1)
 
 
-def test_multi30k_is_within_its_budget():
-    config = resolved("multi30k")
-    assert config.train.steps * config.train.batch_tokens <= 4_000_000
+@pytest.mark.parametrize(("name", "budget"), [("multi30k", 4_000_000), ("multi30k:record", 25_000_000)])
+def test_a_multi30k_recipe_is_within_its_budget_of_slots(name, budget):
+    train = resolved(name).train
+    assert train.steps * train.batch_tokens * (2 if train.r_drop else 1) <= budget
+
+
+def test_the_record_starts_from_nothing_and_reads_the_text_that_the_reference_reads():
+    record, reference = resolved("multi30k:record"), resolved("multi30k_reference")
+    for key in ("root", "download", "train", "valid", "test", "source_language", "target_language"):
+        assert getattr(record.data, key) == getattr(reference.data, key), key
+    assert not record.train.init_from
 
 
 def test_unset_values_follow_the_overrides():

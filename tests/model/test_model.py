@@ -43,6 +43,10 @@ def test_parameter_counts(name, count):
     assert count_parameters(name) == count
 
 
+def test_the_record_is_within_its_budget_of_parameters():
+    assert count_parameters("multi30k:record") <= 3_000_000
+
+
 def test_the_gain_narrows_xaviers_range_for_queries_keys_and_values_alone():
     parameters = Blueprint.of(tiny(model__d_model=64, model__qkv_gain=0.5), 11).initial_parameters()
     for name, kernel in ((name, array) for name, array in parameters.items() if name.endswith(".kernel")):
