@@ -84,6 +84,25 @@ def test_slots_and_minutes_count_every_step_between_the_logged_ones(make, tmp_pa
     assert "| 1.0M | 18 |" in comparison.table("markdown")
 
 
+def test_a_seed_that_is_still_training_does_not_lower_the_cost_of_a_score(make, tmp_path):
+    for seed, step in enumerate([2000, 10]):
+        line = {"step": step, "tokens": 600, "tokens_per_second": 1000}
+        (make(tmp_path / f"a{seed}", 0.1, seed) / "metrics.jsonl").write_text(json.dumps(line))
+    (tmp_path / "a1/results.json").unlink()
+    for folder, cost in [(tmp_path, [2000 * 512, 20]), (tmp_path / "a1", [10 * 512, 0.1])]:
+        (row,) = transformer.compare(folder).rows
+        assert [row["slots"], row["minutes"]] == pytest.approx(cost)
+
+
+def test_a_long_list_of_changes_goes_below_the_table(make, tmp_path):
+    make(tmp_path / "a", 0.1)
+    make(tmp_path / "few", 0.1, norm="post")
+    make(tmp_path / "many", 0.1, options=dict.fromkeys("pqrstuvwx", 1))
+    table, notes = transformer.compare(tmp_path).table("markdown").split("\n\n")
+    assert "| few | norm=post |" in table and "| many | 9 keys |" in table
+    assert "many has p=1 q=1 r=1 s=1 t=1 u=1 v=1 w=1 x=1." in notes and "few has" not in notes
+
+
 def test_the_interval_and_the_paired_test_are_those_of_sacrebleus_command(make, tmp_path):
     folders = [make(tmp_path / "a", 0.1), make(tmp_path / "b", 0.11, norm="post")]
     files = [folder / "translations/valid.txt" for folder in folders]

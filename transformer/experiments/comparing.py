@@ -124,7 +124,8 @@ def _row(name: str, groups: Groups, baseline: str, keys: list[str], metric: str,
         "score_sd": statistics.stdev(scores) if len(scores) > 1 else None,
         "interval": statistics.mean(intervals) if intervals else None,
     }
-    cost = {key: statistics.mean(run[key] for run in each) for key in ("slots", "minutes")}
+    behind_the_score = [run for run in each if run["score"] is not None] or each
+    cost = {key: statistics.mean(run[key] for run in behind_the_score) for key in ("slots", "minutes")}
     if len({run["difference"] > 0 for run in each if run["difference"] is not None}) > 1:
         p_values = [1.0]  # Some seeds gain and some lose.
     published = first.published if split == "valid" and metric == first.metric else {}

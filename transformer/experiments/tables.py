@@ -16,6 +16,7 @@ BY_SUFFIX = {"txt": "text", "md": "markdown", "tex": "latex", "csv": "csv", "jso
 Cells = list[list[str]]  # The first row is the header.
 
 _MOST_KEY_COLUMNS = 4
+_MOST_CHANGES_IN_A_CELL = 8  # More go below the table, or they would push the scores out of sight.
 _OWN_TITLES = ("run", "n", "sd", "parameters", "slots", "minutes", "perplexity", "difference")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -60,8 +61,13 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
     if len(keys) <= _MOST_KEY_COLUMNS:
         columns |= {key: [_value(changes(row).get(key, "")) for row in rows] for key in keys.values()}
     else:
-        columns["changes"] = ["" if row is baseline else _assignments(changes(row)) for row in rows]
         notes.append(f"{baseline['name']} has {_assignments(changes(baseline))}.")
+        columns["changes"] = []
+        for row in rows:
+            changed = {} if row is baseline else changes(row)
+            is_long = len(changed) > _MOST_CHANGES_IN_A_CELL
+            columns["changes"].append(f"{len(changed)} keys" if is_long else _assignments(changed))
+            notes += [f"{row['name']} has {_assignments(changed)}."] * is_long
     columns |= {
         "parameters": shown("{:,}", "parameters"),
         "slots": [f"{row['slots'] / 1e6:,.1f}M" * bool(row["slots"]) for row in rows],
