@@ -7,6 +7,7 @@ from transformer.configs import multi30k
 def get_config() -> ConfigDict:
     config = multi30k.get_config()
     config.model.num_encoder_layers = 0
+    config.model.num_decoder_layers = 4
     config.model.positions = "rotary"
 
     config.data.target_language = "en"

@@ -13,8 +13,8 @@ def get_config(variant: str = "") -> ConfigDict:
     if choose_variant(variant, "en-de", "en-fr", "record") == "record":
         return _record()
     config = base.get_config(variant)
-    config.model.num_encoder_layers = 4
-    config.model.num_decoder_layers = 4
+    config.model.num_encoder_layers = 6
+    config.model.num_decoder_layers = 3
     config.model.d_model = 128
     config.model.d_ff = 256
     config.model.num_heads = 4
@@ -35,10 +35,10 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.checkpoint_every = 100
 
     config.optimizer.name = "muon"
-    config.optimizer.learning_rate = 6e-3
+    config.optimizer.learning_rate = 8e-3
     config.optimizer.schedule = "linear"
-    config.optimizer.warmup_steps = 100
-    config.optimizer.weight_decay = 0.1
+    config.optimizer.warmup_steps = 150
+    config.optimizer.weight_decay = 0.2
 
     config.decode.alpha = 1.0
     config.decode.checkpoint = "best"
@@ -47,8 +47,6 @@ def get_config(variant: str = "") -> ConfigDict:
 
 def _record() -> ConfigDict:
     config = get_config()
-    config.model.num_encoder_layers = 6
-    config.model.num_decoder_layers = 3
     config.model.d_model = 160
     config.model.num_heads = 5
     config.model.token_dropout = 0.1
@@ -63,10 +61,6 @@ def _record() -> ConfigDict:
     config.train.r_drop = 2.0
     config.train.eval_every = 580
     config.train.checkpoint_every = 290
-
-    config.optimizer.learning_rate = 8e-3
-    config.optimizer.warmup_steps = 150
-    config.optimizer.weight_decay = 0.2
 
     config.decode.beam_size = 5
     config.decode.length_penalty = "power"

@@ -39,11 +39,7 @@ _KEYS = {
 
 def get_config(variant: str = "") -> ConfigDict:
     is_small = choose_variant(variant, "wmt14", "multi30k") == "multi30k"
-    config = multi30k.get_config() if is_small else base.get_config()
-    if is_small:
-        config.train.steps = 650
-        config.train.eval_every = 130
-        config.train.checkpoint_every = 130
+    config = _small_base() if is_small else base.get_config()
 
     # Section 6.2: the development set, with no checkpoint averaging.
     config.decode.checkpoint = "last"
@@ -58,4 +54,20 @@ def get_config(variant: str = "") -> ConfigDict:
         overrides = dict.fromkeys(_KEYS.get(name, [f"model.{name}"]), value)
         config.sweep.trials += trial(f"{group}-{name}={value}", overrides, published(*figures))
     config.sweep.trials += trial("big", _SMALL_BIG if is_small else _BIG, published(4.33, 26.4))
+    return config
+
+
+def _small_base() -> ConfigDict:
+    """`multi30k` with stacks of equal depth, as in the paper, and a short run."""
+    config = multi30k.get_config()
+    config.model.num_encoder_layers = 4
+    config.model.num_decoder_layers = 4
+
+    config.train.steps = 650
+    config.train.eval_every = 130
+    config.train.checkpoint_every = 130
+
+    config.optimizer.learning_rate = 6e-3
+    config.optimizer.warmup_steps = 100
+    config.optimizer.weight_decay = 0.1
     return config

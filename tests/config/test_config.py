@@ -69,7 +69,7 @@ def test_unset_values_follow_the_overrides():
     config = resolved(model__d_model="256", train__steps="1e3", optimizer__warmup_steps=100, data__max_length=99)
     assert (config.model.d_k, config.optimizer.decay_steps, config.data.row_length) == (32, 1000, 99)
     assert config.optimizer.learning_rate == pytest.approx(1 / 160)
-    assert resolved("multi30k", optimizer__learning_rate="None").optimizer.learning_rate == (128 * 100) ** -0.5
+    assert resolved("multi30k", optimizer__learning_rate="None").optimizer.learning_rate == (128 * 150) ** -0.5
 
 
 def test_options_are_free_form_and_other_keys_are_not():
