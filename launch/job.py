@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from transformer import storage
-from transformer.config.fields import listed
+from transformer.config.fields import listed_runs
 from transformer.config.loading import config_flags, find_config, load_config, shipped_configs
 from transformer.config.schema import Config, DataConfig
-from transformer.config.trials import Trial, choose, expand
+from transformer.config.trials import Trial, chains, choose, expand
 from transformer.data.download import SOURCES
 from transformer.data.names import paths_named, stands_alone
 from transformer.data.selection import Selection
@@ -38,14 +38,13 @@ class Job:
     parallel: int | None = None
 
     def checked_configs(self, with_files: bool = False) -> list[Config]:
-        """Of every run. `with_files` also refuses what the workdir or the data would."""
+        """Of every run that waits for no other. `with_files` also refuses what the workdir or the data would."""
         if self.config is None:
             return []
         folder = SweepFolder(self.workdir)
         if self.is_sweep:
-            configs = [
-                checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in self.trials
-            ]
+            ready = [one for one in self.trials if not one.waits_for(self.trials)]
+            configs = [checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in ready]
         else:
             config = load_config(self.config, self.overrides)
             configs = [checked_config(config, Workdir(self.workdir) if with_files else None, self.trust_code)]
@@ -62,7 +61,9 @@ class Job:
 
     @functools.cached_property
     def trials(self) -> list[Trial]:
-        return choose(expand(load_config(self.config, self.overrides)), self.chosen) if self.config else []
+        if not self.config:
+            return []
+        return choose(expand(load_config(self.config, self.overrides), SweepFolder(self.workdir).path), self.chosen)
 
     def arguments(self, config_folder: str | None = None) -> list[str]:
         """Of `transformer`, for the whole job. The user's config file is named in full, or as in `config_folder`."""
@@ -76,12 +77,13 @@ class Job:
         return ["sweep" if self.is_sweep else "train", f"--workdir={self.workdir}", *flags]
 
     def lanes(self, config_folder: str | None = None) -> list[list[str]]:
-        """The arguments of each part that runs beside the others. Trials are dealt out in turn."""
+        """The arguments of each part that runs beside the others. Chains of trials are dealt out in turn."""
         if not self.is_sweep or not (self.parallel or self.chosen):
             return [self.arguments(config_folder)]
-        flags = [f"--trial={trial.name}" for trial in self.trials]
-        count = min(self.parallel or 1, len(flags))
-        return [[*self.arguments(config_folder), *flags[lane::count]] for lane in range(count)]
+        parts = chains(self.trials)
+        count = min(self.parallel or 1, len(parts))
+        flags = [[f"--trial={one.name}" for chain in parts[lane::count] for one in chain] for lane in range(count)]
+        return [[*self.arguments(config_folder), *lane] for lane in flags]
 
     @property
     def config_file(self) -> Path | None:
@@ -101,7 +103,7 @@ class Job:
         named = [("--workdir", self.workdir)]
         for config in self.configs:
             named += [*_corpus_paths(config.data), ("train.init_from", config.train.init_from)]
-            named += [("train.teacher", teacher) for teacher in listed(config.train.teacher)]
+            named += [("train.teacher", teacher) for teacher in listed_runs(config.train.teacher)]
         return [(flag, path) for flag, path in dict.fromkeys(named) if path and not storage.is_remote(path)]
 
 

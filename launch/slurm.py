@@ -59,6 +59,10 @@ def describe(job: Job, options: Options) -> str:
         raise UserError(
             f"--time={options.time} leaves no time to train before --warning_seconds={options.warning_seconds}."
         )
+    if job.is_sweep and (waiting := [one.name for one in job.trials if one.waits_for(job.trials)]):
+        log.warning(
+            f"The task of {'; '.join(waiting)} fails if the trials it needs have not finished. Then launch again."
+        )
     return f"{shlex.join(_sbatch(job, options))} <<'END_OF_SCRIPT'\n{_script(job, options)}END_OF_SCRIPT"
 
 

@@ -49,6 +49,8 @@ def test_any_name_gets_a_folder_of_its_own_inside_the_sweep():
         (lambda: trial("a", {1: 2}), "Unknown key 1"),
         (lambda: trial("a", published={"bleu": "good"}), "finite number"),
         (lambda: grid({f"model.options.{key}": range(100) for key in "abcdef"}), "limit is 10,000"),
+        (lambda: trial("a", {"train.teacher": "trial:b"}) + trial("b"), "trial:b must name a trial that comes before"),
+        (lambda: trial("base") + trial("a", {"train.init_from": "trial:bse@last"}), "Did you mean base"),
     ],
 )
 def test_a_bad_sweep_is_refused(make, words):

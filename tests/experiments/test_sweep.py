@@ -57,6 +57,34 @@ def test_the_test_set_is_held_out_but_scored_only_when_asked(tmp_path):
         transformer.sweep(config, tmp_path)
 
 
+def test_a_trial_starts_from_an_earlier_one_once_that_has_finished(tmp_path):
+    copy = "trial('copy', {'train.init_from': 'trial:parent@4', 'train.steps': 0})"
+    config = transformer.load_config(sweep_file(tmp_path / "config.py", f"trial('parent') + {copy}", sweep__seeds=[1]))
+    with pytest.raises(transformer.UserError, match="needs the trial parent,seed=1, which has not finished"):
+        transformer.sweep(config, tmp_path / "sweep", trials=[1])
+    assert list(transformer.sweep(config, tmp_path / "sweep")) == ["parent,seed=1", "copy,seed=1"]
+    copied, *parents = (
+        transformer.load(tmp_path / f"sweep/{name},seed=1", checkpoint=step).ensemble.parameters[0]["embedding.table"]
+        for name, step in (("copy", "last"), ("parent", "4"), ("parent", "6"))
+    )
+    assert [bool((copied == parent).all()) for parent in parents] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_student_learns_from_earlier_trials_and_not_from_one_that_failed(tmp_path):
+    students = (
+        "trial('student', {'train.teacher': 'trial:a,trial:b'}) + trial('idle', {'train.teacher': 'trial:broken'})"
+    )
+    trials = f"trial('a') + trial('b', {{'model.d_ff': 8}}) + {BROKEN} + {students}"
+    config = sweep_file(tmp_path / "config.py", trials, sweep__seeds=[1])
+    said = spawn("sweep", f"--config={config}", f"--workdir={tmp_path}/sweep", status=1).err
+    assert "idle,seed=1 failed: It needs the trial broken,seed=1" in said
+    teachers = f"{tmp_path}/sweep/a,seed=1,{tmp_path}/sweep/b,seed=1"
+    transformer.train(tiny_config(seed=1, train__teacher=teachers), tmp_path / "alone")
+    assert losses(tmp_path / "sweep/student,seed=1") == pytest.approx(losses(tmp_path / "alone"))
+    assert losses(tmp_path / "alone") != pytest.approx(losses(tmp_path / "sweep/a,seed=1"))
+
+
 def test_mistakes(trained, tmp_path):
     with pytest.raises(transformer.UserError, match="not a sweep's folder"):
         transformer.sweep(tiny_config(sweep__seeds=[0]), trained)

@@ -49,7 +49,7 @@ def shipped_variants():
 @pytest.mark.parametrize("launcher", ["tpu", "xpk"])
 @pytest.mark.parametrize("config", list(shipped_variants()))
 def test_every_shipped_config_launches(config, launcher, request):
-    flags = ["--sweep"] if config.startswith("table3") else []
+    flags = ["--sweep"] if config.startswith(("table3", "methods")) else []
     if config in ("finetune", "summarize"):  # They have no model or data of their own.
         parent = request.getfixturevalue("trained")
         flags = [f"--config.train.init_from={parent}", f"--mounted={parent}", "--config.data.train=gs://bucket/a.tsv"]
@@ -166,3 +166,15 @@ def test_local_runs_a_sweeps_trials_side_by_side(tmp_path):
     config = sweep_file(tmp_path / "config.py", "grid({'model.d_ff': [8, 16, 32]})")
     spawn("launch", "local", f"--config={config}", f"--workdir={tmp_path}/sweep", "--sweep", "--parallel=2")
     assert len([*tmp_path.glob("sweep/*/results.json")]) == 3
+
+
+def test_a_trial_shares_a_lane_with_those_it_needs_and_follows_them(tmp_path):
+    printed = call(
+        "launch", "local", "--config=methods", f"--workdir={tmp_path}", "--sweep", "--parallel=3", "--dry_run"
+    )
+    lanes = [re.findall(r"--trial=(\S+)", line) for line in printed.out.splitlines() if "--trial" in line]
+    assert lanes[0][:4] == ["base", "base-1", "base-2", "distillation"]
+    assert len(lanes) == 3
+    assert sorted(name for lane in lanes for name in lane) == sorted(
+        t.name for t in load_config("methods").sweep.trials
+    )

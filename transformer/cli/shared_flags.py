@@ -36,8 +36,8 @@ _DECODING = {
 def define_config(flags: Flags, *, required: bool = True) -> None:
     flags.text(
         "config",
-        "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, finetune, summarize, "
-        "language_model) or a path, with an optional :variant. Change any key with --config.KEY=VALUE.",
+        "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, methods, finetune, "
+        "summarize, language_model) or a path, with an optional :variant. Change any key with --config.KEY=VALUE.",
         required=required,
     )
     flags.switch("trust_code", "Lets a run that train.init_from or train.teacher names import a researcher's module.")

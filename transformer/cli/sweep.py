@@ -45,7 +45,8 @@ def run(arguments: SimpleNamespace) -> None:
             log.warning(f"--config.{key} does not reach the trials that set it themselves: {'; '.join(own)}.")
     if arguments.list:
         for trial in trials:
-            checked(trial, None, arguments.trust_code)
+            if not trial.needs:
+                checked(trial, None, arguments.trust_code)
         names = [" ".join(trial.name.split()) for trial in trials]
         width = max(map(len, names))
         for trial, name in zip(trials, names, strict=True):

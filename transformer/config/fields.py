@@ -45,6 +45,17 @@ def listed(value: str) -> list[str]:
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
+def listed_runs(value: str) -> list[str]:
+    """A comma before `name=` separates nothing, since trials have folders such as rotary,seed=1."""
+    return [item.strip() for item in re.split(r",(?![\w.]+=)", value) if item.strip()]
+
+
+def run_and_checkpoint(name: str) -> tuple[str, str | None]:
+    """RUN or RUN@CHECKPOINT."""
+    named = re.fullmatch(r"(.+)@(best|last|average|ema|[0-9]+)", name)
+    return (named[1], named[2]) if named else (name, None)
+
+
 def not_a_key(default: Any) -> Any:
     """A field that the code fills in. It has no flag, and is not saved with the keys."""
     return dataclasses.field(default=default, metadata={"is_key": False})

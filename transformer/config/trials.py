@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -14,10 +15,11 @@ from ml_collections import ConfigDict
 from transformer.config import fields
 from transformer.config.loading import override
 from transformer.config.schema import SweepConfig
-from transformer.errors import UserError
+from transformer.errors import UserError, suggest
 
 MOST_TRIALS = 10_000
 _LONGEST_FOLDER = 100
+_SIBLING = "trial:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,10 @@ class Trial(NamedTuple):
     change: Change
     name: str
     config: ConfigDict
+    needs: dict[str, str]  # The workdirs of the trials that it starts or learns from, by their names.
+
+    def waits_for(self, others: Sequence["Trial"]) -> bool:
+        return bool(self.needs) and any(other.name in self.needs for other in others)
 
     @property
     def folder(self) -> str:
@@ -83,8 +89,8 @@ def sweep_settings(config: ConfigDict) -> SweepConfig:
     return fields.build(SweepConfig, {key: value for key, value in values.items() if key != "trials"}, "sweep.")
 
 
-def expand(config: ConfigDict) -> list[Trial]:
-    """Every trial with each seed. All have the first seed before any has the second."""
+def expand(config: ConfigDict, folder: str | os.PathLike[str] = ".") -> list[Trial]:
+    """Every trial with each seed, for a sweep in `folder`. All have the first seed before any has the second."""
     settings, changes = sweep_settings(config), config.get("sweep", {}).get("trials") or []
     if not isinstance(changes, Sequence) or not all(isinstance(change, Change) for change in changes):
         raise UserError("sweep.trials must be made of transformer.trial, grid and zipped, joined with +.")
@@ -92,18 +98,21 @@ def expand(config: ConfigDict) -> list[Trial]:
         raise UserError("This config has no sweep. Set sweep.trials in its file, or --config.sweep.seeds=0,1,2.")
     _require_few(len(changes) * max(len(settings.seeds), 1))
     trials: list[Trial] = []
+    earlier: dict[int, dict[str, Trial]] = {}
     for seed, change in itertools.product(settings.seeds or [config.seed], changes or trial("base")):
         if settings.seeds and "seed" in change.overrides:
             raise UserError(f"The trial {change.name} sets seed, and so does sweep.seeds. Keep one of them.")
         own = copy.deepcopy(config.to_dict() | {"sweep": {}})
         name = change.name + f",seed={seed}" * (seed != config.seed)
-        trials.append(Trial(len(trials), change, name, ConfigDict(own, type_safe=False)))
+        trials.append(Trial(len(trials), change, name, ConfigDict(own, type_safe=False), {}))
         try:
             # data.test stays named, since a holdout or drop_overlap must still keep it out of training.
             for key, value in ({"seed": seed, "train.score_test": settings.test} | change.overrides).items():
                 override(trials[-1].config, key, value)
+            _locate_siblings(trials[-1], earlier.setdefault(seed, {}), folder)
         except UserError as error:
             raise UserError(f"In the trial {name}: {error}") from None
+        earlier[seed][change.name] = trials[-1]
     _require_own_folders(trials)
     return trials
 
@@ -118,6 +127,37 @@ def choose(trials: list[Trial], wanted: Sequence[str | int] | None) -> list[Tria
             )
     numbers = dict.fromkeys(known[str(key)].number for key in wanted or ())
     return [trials[number] for number in numbers] or trials
+
+
+def chains(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Groups that can run side by side. A trial is in the group of those that it needs, and after them."""
+    groups: list[list[Trial]] = []
+    for one in sorted(trials, key=lambda one: one.number if one.needs else -1):
+        needed = [group for group in groups if one.waits_for(group)] if one.needs else []
+        for group in needed:
+            groups.remove(group)
+        # The longest comes first, so that it starts at once.
+        groups.insert(0 if needed else len(groups), [*itertools.chain(*needed), one])
+    return groups
+
+
+def _locate_siblings(one: Trial, earlier: Mapping[str, Trial], folder: str | os.PathLike[str]) -> None:
+    """Turns each trial:NAME into that trial's workdir."""
+
+    def located(value: str) -> str:
+        if not value.startswith(_SIBLING):
+            return value
+        name, checkpoint = fields.run_and_checkpoint(value.removeprefix(_SIBLING))
+        if name not in earlier:
+            raise UserError(f"{value} must name a trial that comes before it. {suggest(name, earlier) * bool(earlier)}")
+        workdir = one.needs[earlier[name].name] = f"{folder}/{earlier[name].folder}"
+        return f"{workdir}@{checkpoint}" if checkpoint else workdir
+
+    train = one.config.train
+    if parent := fields.convert(str, train.get("init_from", ""), "train.init_from"):
+        train.init_from = located(parent)
+    if _SIBLING in (teachers := fields.convert(str, train.get("teacher", ""), "train.teacher")):
+        train.teacher = ",".join(map(located, fields.listed_runs(teachers)))
 
 
 def _require_few(count: int) -> None:

@@ -61,14 +61,23 @@ def run_trials(
     """Touches no device, so that `run_trial` may start a process that takes them all."""
     if not isinstance(config, ConfigDict):
         raise UserError("sweep needs a ConfigDict, such as transformer.load_config('table3') returns.")
-    folder, every_trial = SweepFolder(workdir), expand(config)
+    folder = SweepFolder(workdir)
+    every_trial = expand(config, folder.path)
     folder.require_ours()
     trials = choose(every_trial, wanted)
     # Settled before any trial starts, so that all hosts of a job settle it alike.
-    configs = {trial.number: checked(trial, folder.workdir(trial), trust_code) for trial in trials}
+    pending: list[Trial] = []
     hashes: dict[Any, dict[str, str]] = {}
-    pending = [trial for trial in trials if not _is_finished(configs[trial.number], folder.workdir(trial), hashes)]
-    for data in {configs[trial.number].data for trial in pending}:
+    corpora = set()
+    for trial in trials:
+        if trial.waits_for(pending):
+            pending.append(trial)
+        elif not _is_finished(
+            settled := checked(trial, folder.workdir(trial), trust_code), folder.workdir(trial), hashes
+        ):
+            pending.append(trial)
+            corpora.add(settled.data)
+    for data in corpora:
         Selection(data)  # Refuses a corpus that is not there.
     folder.write_index(every_trial, sweep_settings(config).metric)
     if len(pending) < len(trials):
@@ -79,6 +88,7 @@ def run_trials(
         if len(trials) > 1:
             log.info(f"Trial {trial.number}, {trial.name}")
         try:
+            _require_needs(trial)
             run_trial(trial, folder.workdir(trial))
         except Exception as error:  # A researcher's module may raise anything.
             if len(trials) == 1:
@@ -93,6 +103,7 @@ def run_trials(
 
 def checked(trial: Trial, workdir: Workdir | None, trust_code: bool) -> Config:
     try:
+        _require_needs(trial)
         return checked_config(trial.config, workdir, trust_code)
     except UserError as error:
         raise UserError(f"In the trial {trial.name}: {error}") from None
@@ -102,6 +113,12 @@ def checked_config(config: ConfigDict, workdir: Workdir | None, trust_code: bool
     settled = settle(config, workdir, trust_code)
     mesh_shape(settled.mesh, settled.model, devices=abs(math.prod(dataclasses.astuple(settled.mesh))))
     return settled
+
+
+def _require_needs(trial: Trial) -> None:
+    for name, workdir in trial.needs.items():
+        if not Workdir(workdir).results_file.exists():
+            raise UserError(f"It needs the trial {name}, which has not finished. Run that first.")
 
 
 def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, str]]) -> bool:

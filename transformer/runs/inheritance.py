@@ -1,12 +1,11 @@
 """What a run takes from others: the parent that `train.init_from` names, and its teachers."""
 
 import copy
-import re
 
 from ml_collections import ConfigDict
 
 from transformer.config import fields
-from transformer.config.fields import listed
+from transformer.config.fields import listed_runs, run_and_checkpoint
 from transformer.config.schema import Config
 from transformer.data.prepare import named_vocabulary
 from transformer.data.tokenizer import Tokenizer
@@ -20,9 +19,8 @@ _INHERITED_DATA = (
 
 
 def workdir_and_checkpoint(name: str) -> tuple[Workdir, str | None]:
-    """WORKDIR or WORKDIR@CHECKPOINT."""
-    named = re.fullmatch(r"(.+)@(best|last|average|ema|[0-9]+)", name)
-    return (Workdir(named[1]), named[2]) if named else (Workdir(name), None)
+    run, checkpoint = run_and_checkpoint(name)
+    return Workdir(run), checkpoint
 
 
 def inherit(config: ConfigDict, workdir: Workdir | None = None, trust_code: bool = False) -> ConfigDict:
@@ -49,7 +47,7 @@ def inherit(config: ConfigDict, workdir: Workdir | None = None, trust_code: bool
 
 def given_tokenizer(config: Config) -> Tokenizer | None:
     """That of `data.vocabulary`, the parent or the first teacher. With none of them, a new run learns its own."""
-    others = [name for name in (config.train.init_from, *listed(config.train.teacher)) if name]
+    others = [name for name in (config.train.init_from, *listed_runs(config.train.teacher)) if name]
     if config.data.vocabulary or not others:
         return named_vocabulary(config.data)
     return workdir_and_checkpoint(others[0])[0].read_tokenizer()

@@ -4,7 +4,7 @@ import dataclasses
 
 from jax.sharding import Mesh
 
-from transformer.config.fields import listed
+from transformer.config.fields import listed_runs
 from transformer.config.schema import Config
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
@@ -50,7 +50,7 @@ class Teacher:
 def teachers_of(student: Config) -> list[Teacher]:
     """Reads no weights, and runs no researcher's code."""
     teachers = []
-    for name in listed(student.train.teacher):
+    for name in listed_runs(student.train.teacher):
         workdir, checkpoint = workdir_and_checkpoint(name)
         config = workdir.read_config()
         if config.data.direction != student.data.direction:

@@ -58,6 +58,7 @@ def score_finished_run(workdir: Workdir, data: PreparedData, step: int, config: 
             one.write(workdir.translations, f"{split}.{part}" if part else split)
     if processes.is_leader():
         storage.write_json(workdir.results_file, results)
+    processes.wait_for_all()  # A sweep's next trial may need this one.
     return results
 
 
