@@ -79,7 +79,7 @@ def main(shape: str, *settings: str) -> None:
     overrides = COMMON | {f"model.{key}": value for key, value in SHAPES[shape].items()}
     overrides |= ON_A_GPU if on_gpu else {"model.dtype": "float32"}
     overrides |= dict(one.split("=", 1) for one in settings if one != "eager")
-    config = resolve(transformer.load_config("multi30k", overrides))
+    config = resolve(transformer.load_config("multi30k:v1", overrides))
     steps = 50 if on_gpu else 8 if shape == "small" else 1
     contenders = {
         "ours": functools.partial(ours, config, steps),

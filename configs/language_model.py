@@ -5,7 +5,7 @@ from transformer.configs import multi30k
 
 
 def get_config() -> ConfigDict:
-    config = multi30k.get_config()
+    config = multi30k.get_config("v1")
     config.model.num_encoder_layers = 0
     config.model.num_decoder_layers = 4
     config.model.positions = "rotary"

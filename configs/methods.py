@@ -8,7 +8,7 @@ from transformer.config.trials import trial
 _BASELINES = ("base", "base-1", "base-2")
 
 # Where a method adds or removes weights, d_ff makes up for it.
-_METHODS = {
+_METHODS: dict[str, dict[str, object]] = {
     "rotary": {"model.positions": "rotary"},
     "relative": {"model.positions": "relative"},
     "rms_norm": {"model.norm_type": "rms"},
@@ -16,13 +16,13 @@ _METHODS = {
     "grouped_query": {"model.num_kv_heads": 2, "model.d_ff": 340},
     "qk_norm": {"model.qk_norm": True},
     "bpe_dropout": {"data.bpe_dropout": 0.05},
-    "distillation": {"train.teacher": ",".join(f"trial:{name}" for name in _BASELINES)},
     "no_dropout": {"model.dropout": 0.0},
+    "distillation": {"train.teacher": ",".join(f"trial:{name}" for name in _BASELINES)},
 }
 
 
 def get_config() -> ConfigDict:
-    config = multi30k.get_config()
+    config = multi30k.get_config("v1")
     for seed, name in enumerate(_BASELINES):
         config.sweep.trials += trial(name, {"seed": seed})
     for name, overrides in _METHODS.items():

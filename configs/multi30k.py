@@ -1,6 +1,7 @@
 """A small model that learns Multi30k's captions in minutes on a CPU. Variants: en-de (the default), en-fr, and these.
 
-`record` is the best recipe we know for at most 3M parameters and 25M slots, on the tokenised English-German text.
+`record` is the best recipe we know for at most 3M parameters, on the tokenised English-German text.
+`v1`, `v1-en-fr` and `record-v1` are the first forms of those three. They never change, and the rest start from `v1`.
 `m2m100` has that family's shape, so that it can be exported to Transformers.
 `multilingual` translates into German and French, on twice the slots.
 `robust` also learns capitals, and to copy numbers, placeholders, addresses and emoji.
@@ -10,13 +11,28 @@ from ml_collections import ConfigDict
 from transformer.configs import base
 
 from transformer.config.loading import choose_variant
+from transformer.config.revisions import revise
+
+_CHANGES = {"model.positions": "rotary"}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    others = {"record": _record, "m2m100": _m2m100, "multilingual": _multilingual, "robust": _robust}
-    if choose_variant(variant, "en-de", "en-fr", *others) in others:
-        return others[variant]()
-    config = base.get_config(variant)
+    variants = {
+        "en-de": lambda: revise(_v1(), _CHANGES),
+        "en-fr": lambda: revise(_v1("en-fr"), _CHANGES),
+        "record": _record_v1,
+        "v1": _v1,
+        "v1-en-fr": lambda: _v1("en-fr"),
+        "record-v1": _record_v1,
+        "m2m100": _m2m100,
+        "multilingual": _multilingual,
+        "robust": _robust,
+    }
+    return variants[choose_variant(variant, *variants)]()
+
+
+def _v1(direction: str = "en-de") -> ConfigDict:
+    config = base.get_config(direction)
     config.model.num_encoder_layers = 6
     config.model.num_decoder_layers = 3
     config.model.d_model = 128
@@ -49,8 +65,8 @@ def get_config(variant: str = "") -> ConfigDict:
     return config
 
 
-def _record() -> ConfigDict:
-    config = get_config()
+def _record_v1() -> ConfigDict:
+    config = _v1()
     config.model.d_model = 160
     config.model.num_heads = 5
     config.model.token_dropout = 0.1
@@ -73,7 +89,7 @@ def _record() -> ConfigDict:
 
 
 def _m2m100() -> ConfigDict:
-    config = get_config()
+    config = _v1()
     config.model.attention_bias = True
     config.model.norm_epsilon = 1e-5
     config.model.positions = "fairseq"
@@ -85,7 +101,7 @@ def _m2m100() -> ConfigDict:
 
 
 def _multilingual() -> ConfigDict:
-    config = get_config()
+    config = _v1()
     config.data.directions = "en-de,en-fr"
     config.data.vocab_size = 8000
     config.train.steps *= 2
@@ -94,7 +110,7 @@ def _multilingual() -> ConfigDict:
 
 
 def _robust() -> ConfigDict:
-    config = get_config()
+    config = _v1()
     config.data.case_noise = 0.15
     config.data.copy_noise = 0.4
     return config

@@ -11,6 +11,7 @@ from tests.support import equations
 from tests.support.configs import tiny
 from tests.support.models import VARIANTS, empty_cache, log_probabilities, one_a_row, random_model, random_pairs
 from transformer.config.resolving import resolve
+from transformer.config.trials import expand
 from transformer.model.blueprint import Blueprint, Draw
 from transformer.model.incremental import decode_step
 from transformer.model.positions import sinusoids
@@ -33,7 +34,10 @@ def case(request):
 
 
 def count_parameters(name):
-    config = resolve(transformer.load_config(name))
+    return parameters_of(resolve(transformer.load_config(name)))
+
+
+def parameters_of(config):
     shapes = jax.eval_shape(Blueprint.of(config, config.data.vocab_size).initial_parameters)
     return sum(array.size for array in shapes.values())
 
@@ -46,8 +50,19 @@ def test_parameter_counts(name, count):
     assert count_parameters(name) == count
 
 
-def test_the_record_is_within_its_budget_of_parameters():
-    assert count_parameters("multi30k:record") <= 3_000_000
+@pytest.mark.parametrize(("name", "budget"), [("multi30k", 2_300_000), ("multi30k:record", 3_000_000)])
+def test_a_multi30k_recipe_is_within_its_budget_of_parameters(name, budget):
+    assert count_parameters(name) <= budget
+
+
+@pytest.mark.slow
+def test_each_method_has_the_baselines_slots_and_within_a_hundredth_its_parameters():
+    sizes = []
+    for one in expand(transformer.load_config("methods")):
+        config = resolve(one.config)
+        sizes.append((config.slots * config.train.steps, parameters_of(config)))
+    assert {slots for slots, _ in sizes} == {3_993_600}
+    assert all(count == pytest.approx(sizes[0][1], rel=0.01) for _, count in sizes)
 
 
 def test_the_gain_narrows_xaviers_range_for_queries_keys_and_values_alone():

@@ -14,6 +14,7 @@ import transformer
 from tests.support import own_modules
 from tests.support.commands import call, losses, metrics, refusal
 from tests.support.configs import tiny_config, tiny_flags
+from transformer.config.revisions import revise
 from transformer.data.languages import Languages
 from transformer.data.toy import read_toy
 from transformer.training import memory, run
@@ -281,3 +282,15 @@ def test_a_config_key_writes_a_trace_of_the_step(tmp_path):
         )
         == 2
     )
+
+
+def test_a_run_keeps_the_recipe_that_it_began_with(whole, copy, tmp_path, capsys):
+    def revised(**overrides):
+        return revise(tiny_config(**overrides), {"model.positions": "rotary", "model.d_ff": 8})
+
+    shutil.rmtree(copy / "checkpoints/6")
+    transformer.train(revised(), copy)
+    assert "which is kept: model.positions=sinusoidal, model.d_ff=32" in capsys.readouterr().err
+    assert losses(copy) == losses(whole)
+    transformer.train(revised(train__init_from=whole, train__steps=0), tmp_path / "child")
+    np.testing.assert_equal(weights(tmp_path / "child"), weights(whole))

@@ -15,7 +15,8 @@ from transformer.own_code import names_code
 
 def resolve(config: ConfigDict) -> Config:
     values = config.to_dict()
-    values.pop("sweep", None)
+    for key in ("sweep", "revisions"):
+        values.pop(key, None)
     model = resolve_model(config)
     values["model"] = fields.values_of(model)
 
