@@ -6,7 +6,7 @@ import pytest
 
 import transformer
 from transformer.config.resolving import resolve
-from transformer.config.revisions import earlier_values, with_values
+from transformer.config.revisions import earlier_values, revise, with_values
 
 
 def resolved(name="base", **overrides):
