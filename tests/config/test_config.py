@@ -154,3 +154,8 @@ def test_a_run_is_taken_to_be_of_the_recipe_that_it_is_nearer_to():
     asked = revise(transformer.load_config("base"), {"model.d_ff": 8, "model.norm": "pre", "model.dropout": 0.5})
     assert earlier_values(asked, resolved(model__d_ff=8)) == {"model.norm": "post", "model.dropout": 0.1}
     assert not earlier_values(asked, resolved(model__d_ff=8, model__norm="pre"))
+
+
+def test_a_revised_value_that_is_asked_for_by_name_is_not_undone():
+    asked = transformer.load_config("multi30k", {"model.positions": "rotary"})
+    assert "model.positions" not in earlier_values(asked, resolve(transformer.load_config("multi30k:v1")))

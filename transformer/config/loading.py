@@ -61,8 +61,7 @@ def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} returned {type(config).__name__}. It must return a ConfigDict.")
-    for key, value in (overrides or {}).items():
-        override(config, key, value)
+    override(config, overrides or {})
     return config
 
 
@@ -90,7 +89,14 @@ def find_config(name: str) -> tuple[Path, str]:
     raise UserError(f"{stem or name!r} is neither a file nor a shipped config. {suggest(stem or name, shipped)}")
 
 
-def override(config: ConfigDict, key: str, value: Any) -> None:
+def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        _set(config, key, value)
+    if config.get("revisions"):  # What is asked for by name is no longer the recipe's to choose.
+        config.revisions = [revision for revision in config.revisions if revision[0] not in values]
+
+
+def _set(config: ConfigDict, key: str, value: Any) -> None:
     group, _, option = key.partition(".options.")
     if option and group in _WITH_OPTIONS:
         config[group].options = dict(config[group].get("options", {})) | {option: _literal(value)}

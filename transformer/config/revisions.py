@@ -27,6 +27,5 @@ def earlier_values(asked: ConfigDict, run: Config) -> dict[str, Any]:
 
 def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     config = copy.deepcopy(config)
-    for key, value in values.items():
-        override(config, key, value)
+    override(config, values)
     return config

@@ -107,8 +107,7 @@ def expand(config: ConfigDict, folder: str | os.PathLike[str] = ".") -> list[Tri
         trials.append(Trial(len(trials), change, name, ConfigDict(own, type_safe=False), {}))
         try:
             # data.test stays named, since a holdout or drop_overlap must still keep it out of training.
-            for key, value in ({"seed": seed, "train.score_test": settings.test} | change.overrides).items():
-                override(trials[-1].config, key, value)
+            override(trials[-1].config, {"seed": seed, "train.score_test": settings.test} | change.overrides)
             _locate_siblings(trials[-1], earlier.setdefault(seed, {}), folder)
         except UserError as error:
             raise UserError(f"In the trial {name}: {error}") from None

@@ -1,6 +1,7 @@
 """Runs a config's trials, each in a subfolder. Run again, it skips those that have finished and resumes the rest."""
 
 import dataclasses
+import functools
 import gc
 import math
 from collections.abc import Callable, Sequence
@@ -65,20 +66,7 @@ def run_trials(
     every_trial = expand(config, folder.path)
     folder.require_ours()
     trials = choose(every_trial, wanted)
-    # Settled before any trial starts, so that all hosts of a job settle it alike.
-    pending: list[Trial] = []
-    hashes: dict[Any, dict[str, str]] = {}
-    corpora = set()
-    for trial in trials:
-        if trial.waits_for(pending):
-            pending.append(trial)
-        elif not _is_finished(
-            settled := checked(trial, folder.workdir(trial), trust_code), folder.workdir(trial), hashes
-        ):
-            pending.append(trial)
-            corpora.add(settled.data)
-    for data in corpora:
-        Selection(data)  # Refuses a corpus that is not there.
+    pending = _pending(trials, folder, trust_code)  # Before any trial starts, so that all hosts of a job agree.
     folder.write_index(every_trial, sweep_settings(config).metric)
     if len(pending) < len(trials):
         log.info(f"{len(trials) - len(pending)} of {len(trials)} trials have finished already.")
@@ -99,6 +87,21 @@ def run_trials(
         raise RunError(f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them.")
     files = {trial.name: folder.workdir(trial).results_file for trial in trials}
     return {name: storage.read_json(file) for name, file in files.items() if file.exists()}
+
+
+def _pending(trials: Sequence[Trial], folder: SweepFolder, trust_code: bool) -> list[Trial]:
+    """Those still to run. Each is checked now, unless it waits for another."""
+    pending: list[Trial] = []
+    hashes: dict[Any, dict[str, str]] = {}
+    require_corpora = functools.cache(Selection)
+    for trial in trials:
+        if not trial.waits_for(pending):
+            config = checked(trial, folder.workdir(trial), trust_code)
+            if _is_finished(config, folder.workdir(trial), hashes):
+                continue
+            require_corpora(config.data)
+        pending.append(trial)
+    return pending
 
 
 def checked(trial: Trial, workdir: Workdir | None, trust_code: bool) -> Config:

@@ -1,4 +1,4 @@
-"""What a run takes from others: the parent that `train.init_from` names, and its teachers."""
+"""What a run takes from others: its own first start, the parent that `train.init_from` names, and its teachers."""
 
 import copy
 
@@ -6,10 +6,13 @@ from ml_collections import ConfigDict
 
 from transformer.config import fields
 from transformer.config.fields import listed_runs, run_and_checkpoint
+from transformer.config.revisions import earlier_values, with_values
 from transformer.config.schema import Config
+from transformer.console import log
 from transformer.data.prepare import named_vocabulary
 from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
+from transformer.runs.checkpoints import finished_steps
 from transformer.runs.workdir import Workdir
 
 _INHERITED_DATA = (
@@ -24,13 +27,30 @@ def workdir_and_checkpoint(name: str) -> tuple[Workdir, str | None]:
 
 
 def inherit(config: ConfigDict, workdir: Workdir | None = None, trust_code: bool = False) -> ConfigDict:
-    """Fills unset keys of the model, the languages and decoding from the parent, or from the run once it has begun."""
-    if not config.get("train", {}).get("init_from"):
-        if config.get("model", {}).get("d_model") is None:
-            raise UserError("This config takes its model from another run. Set --config.train.init_from=WORKDIR.")
+    """Takes values from the parent, or from the run itself once it has begun."""
+    parent = config.get("train", {}).get("init_from")
+    if not parent and config.get("model", {}).get("d_model") is None:
+        raise UserError("This config takes its model from another run. Set --config.train.init_from=WORKDIR.")
+    if workdir is not None and finished_steps(workdir):
+        source = workdir
+    elif parent:
+        source = workdir_and_checkpoint(str(parent))[0]
+    else:
         return config
-    has_begun = workdir is not None and workdir.checkpoints.exists()
-    source = workdir if workdir and has_begun else workdir_and_checkpoint(str(config.train.init_from))[0]
+    config = _as_it_began(config, source)
+    return _with_unset_keys_filled(config, source, trust_code) if parent else config
+
+
+def _as_it_began(config: ConfigDict, source: Workdir) -> ConfigDict:
+    """A command that resumed a run, or started from one, still does after its recipe has been revised."""
+    if earlier := earlier_values(config, source.read_config()):
+        kept = ", ".join(f"{key}={value}" for key, value in earlier.items())
+        log.warning(f"{source} began with an earlier form of this recipe, which is kept: {kept}.")
+    return with_values(config, earlier)
+
+
+def _with_unset_keys_filled(config: ConfigDict, source: Workdir, trust_code: bool) -> ConfigDict:
+    """Those of the model, the languages and decoding."""
     parent, config = source.read_config(), copy.deepcopy(config)
     if any(config.model[key.removeprefix("model.")] is None for key in parent.model.own_code):
         source.require_trust(parent, trust_code)
