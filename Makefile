@@ -49,9 +49,10 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --compile-bytecode --editable '.[dev]'
 	@touch $@ $(VENV)/.base
 
-# The TPU compiler exists only for Linux on x86-64.
+# The TPU compiler exists only for Linux on x86-64, and not in every package index. Its tests skip without it.
 $(VENV)/.all: $(VENV)/.dev
-	$(INSTALL) --compile-bytecode --editable '.[dev,notebooks,wmt$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]'
+	$(INSTALL) --compile-bytecode --editable '.[dev,notebooks,wmt]'
+	$(INSTALL) --editable '.[tpu]' || echo "The TPU compiler could not be installed, so its tests will skip."
 	$(BIN)/pip install --quiet torch==2.13.0
 	@touch $@
 
@@ -73,5 +74,3 @@ for version in 3.11 3.13; do \
 done
 @touch $@
 endef
-
-COMMA := ,
