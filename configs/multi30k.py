@@ -14,13 +14,14 @@ from transformer.config.loading import choose_variant
 from transformer.config.revisions import revise
 
 _CHANGES = {"model.positions": "rotary"}
+_RECORD_CHANGES = {"model.positions": "rotary", "train.steps": 5220}
 
 
 def get_config(variant: str = "") -> ConfigDict:
     variants = {
         "en-de": lambda: revise(_v1(), _CHANGES),
         "en-fr": lambda: revise(_v1("en-fr"), _CHANGES),
-        "record": _record_v1,
+        "record": lambda: revise(_record_v1(), _RECORD_CHANGES),
         "v1": _v1,
         "v1-en-fr": lambda: _v1("en-fr"),
         "record-v1": _record_v1,

@@ -53,7 +53,7 @@ def test_the_reference_is_wu_et_als():
     assert (decode.beam_size, decode.length_penalty, decode.alpha) == (5, "power", 1)
 
 
-@pytest.mark.parametrize(("name", "budget"), [("multi30k", 4_000_000), ("multi30k:record", 25_000_000)])
+@pytest.mark.parametrize(("name", "budget"), [("multi30k", 4_000_000), ("multi30k:record-v1", 25_000_000)])
 def test_a_multi30k_recipe_is_within_its_budget_of_slots(name, budget):
     train = resolved(name).train
     assert train.steps * train.batch_tokens * (2 if train.r_drop else 1) <= budget
@@ -142,7 +142,10 @@ def test_configs_and_help_do_not_import_jax():
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize(("name", "first"), [("multi30k", "multi30k:v1"), ("multi30k:en-fr", "multi30k:v1-en-fr")])
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [("multi30k", "multi30k:v1"), ("multi30k:en-fr", "multi30k:v1-en-fr"), ("multi30k:record", "multi30k:record-v1")],
+)
 @pytest.mark.parametrize("flags", [{}, {"model.d_ff": 64, "seed": 1}])
 def test_undoing_a_recipes_revisions_gives_its_first_form_with_the_same_flags(name, first, flags):
     asked, run = transformer.load_config(name, flags), resolve(transformer.load_config(first, flags))
