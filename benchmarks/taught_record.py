@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ml_collections import ConfigDict
+
 import transformer
 from transformer.data.corpus import open_corpus
 from transformer.data.languages import Languages
@@ -43,9 +45,8 @@ def train(workdir: Path, overrides: dict[str, Any]) -> Path:
     return workdir
 
 
-def synthesise(file: Path, teachers: list[Path], backward: Path, settings: dict[str, str]) -> None:
+def synthesise(file: Path, teachers: list[Path], backward: Path, data: ConfigDict) -> None:
     """The teachers' German for each English sentence, and sampled English for each German one."""
-    data = transformer.load_config(RECIPE, settings).data
     english, german = zip(*open_corpus(data.train, Languages("en", "de"), data.root).as_written(), strict=True)
     pairs = list(zip(english, transformer.load(teachers).translate(english), strict=True))
     sampler = transformer.load(backward)
@@ -56,13 +57,12 @@ def synthesise(file: Path, teachers: list[Path], backward: Path, settings: dict[
     write_output(file, "".join(json.dumps({"en": en, "de": de}) + "\n" for en, de in pairs))
 
 
-def teach(workdir: Path, seed: int, teachers: list[Path], synthetic: Path, settings: dict[str, str]) -> None:
-    real = transformer.load_config(RECIPE, settings).data.train
+def teach(workdir: Path, seed: int, teachers: list[Path], corpora: str, settings: dict[str, str]) -> None:
     lessons = {
         "seed": seed,
         "train.init_from": teachers[seed],
         "train.teacher": ",".join(map(str, teachers)),
-        "data.train": f"{real},{synthetic}",
+        "data.train": corpora,
     }
     train(workdir, STUDENT | settings | lessons)
 
@@ -71,11 +71,11 @@ def main(folder: str, *flags: str) -> None:
     transformer.tune_process()
     runs, settings = Path(folder).absolute(), dict(flag.split("=", 1) for flag in flags)
     teachers = [train(runs / f"record-{seed}", settings | {"seed": seed}) for seed in SEEDS]
-    synthetic = runs / "synthetic.jsonl"
+    data, synthetic = transformer.load_config(RECIPE, settings).data, runs / "synthetic.jsonl"
     if not synthetic.exists():
-        synthesise(synthetic, teachers, train(runs / "backward", BACKWARD | settings), settings)
+        synthesise(synthetic, teachers, train(runs / "backward", BACKWARD | settings), data)
     for seed in SEEDS:
-        teach(runs / f"student-{seed}", seed, teachers, synthetic, settings)
+        teach(runs / f"student-{seed}", seed, teachers, f"{data.train},{synthetic}", settings)
 
 
 if __name__ == "__main__":

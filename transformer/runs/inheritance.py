@@ -1,7 +1,5 @@
 """What a run takes from others: its own first start, the parent that `train.init_from` names, and its teachers."""
 
-import copy
-
 from ml_collections import ConfigDict
 
 from transformer.config import fields
@@ -37,23 +35,21 @@ def inherit(config: ConfigDict, workdir: Workdir | None = None, trust_code: bool
         source = workdir_and_checkpoint(str(parent))[0]
     else:
         return config
-    config = _as_it_began(config, source)
-    return _with_unset_keys_filled(config, source, trust_code) if parent else config
-
-
-def _as_it_began(config: ConfigDict, source: Workdir) -> ConfigDict:
-    """A command that resumed a run, or started from one, still does after its recipe has been revised."""
-    if earlier := earlier_values(config, source.read_config()):
+    saved = source.read_config()
+    # A command that resumed a run, or started from one, still does after its recipe has been revised.
+    if earlier := earlier_values(config, saved):
         kept = ", ".join(f"{key}={value}" for key, value in earlier.items())
         log.warning(f"{source} began with an earlier form of this recipe, which is kept: {kept}.")
-    return with_values(config, earlier)
+    config = with_values(config, earlier)
+    if parent:
+        if any(config.model[key.removeprefix("model.")] is None for key in saved.model.own_code):
+            source.require_trust(saved, trust_code)
+        _fill_unset_keys(config, saved)
+    return config
 
 
-def _with_unset_keys_filled(config: ConfigDict, source: Workdir, trust_code: bool) -> ConfigDict:
+def _fill_unset_keys(config: ConfigDict, parent: Config) -> None:
     """Those of the model, the languages and decoding."""
-    parent, config = source.read_config(), copy.deepcopy(config)
-    if any(config.model[key.removeprefix("model.")] is None for key in parent.model.own_code):
-        source.require_trust(parent, trust_code)
     for group in ("model", "decode"):
         for key, value in fields.values_of(getattr(parent, group)).items():
             if config[group].get(key, value) is None:
@@ -62,7 +58,6 @@ def _with_unset_keys_filled(config: ConfigDict, source: Workdir, trust_code: boo
     for key in _INHERITED_DATA:
         if config.data.get(key, "") is None:
             config.data[key] = getattr(parent.data, key)
-    return config
 
 
 def given_tokenizer(config: Config) -> Tokenizer | None:
