@@ -138,6 +138,13 @@ def test_ids_and_categories_are_not_taken_for_sentences(tmp_path):
     assert (read("g.tsv", tmp_path, "pinyin", "zh"), read("i.tsv", tmp_path, "en", "id")) == (syllables, PAIRS)
 
 
+@pytest.mark.parametrize("indonesian", ["ind", "Indonesian"])
+def test_a_records_id_is_not_taken_for_indonesian(tmp_path, indonesian):
+    records = [{"id": f"row {n}", "en": source, indonesian: target} for n, (source, target) in enumerate(PAIRS)]
+    write(tmp_path, {"a.json": json.dumps(records), "b.json": json.dumps([{"en": s, "id": t} for s, t in PAIRS])})
+    assert read("a.json", tmp_path, "en", "id") == read("b.json", tmp_path, "en", "id") == PAIRS
+
+
 def test_what_a_name_says_of_the_languages_is_heeded(tmp_path):
     write(tmp_path, {"deu-eng/t.src": TARGETS, "deu-eng/t.trg": SOURCES, "w.de-en.tsv": lines("1.1\t{1}\t{0}")})
     assert "add #de-en" in call("corpus", f"--data={tmp_path}/deu-eng/t").err

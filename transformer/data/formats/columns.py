@@ -35,4 +35,6 @@ def require_columns(names: Sequence[str], languages: Languages, place: object) -
 def _find(wanted: str, other: str, names: Sequence[str], place: object, side: str) -> int | None:
     """Two names for one language are a fault only beside the other side's. Alone, they are a pair of words."""
     has_other = not other or any(means(name, other) for name in names)
+    if sum(means(name, "id") for name in names) > 1:  # Beside another name for Indonesian, "id" is a record's.
+        names = ["" if name.strip().lower() == "id" else name for name in names]
     return find_label(wanted, names, place, side) if wanted and has_other else None
