@@ -13,7 +13,7 @@ from transformer.configs import base
 from transformer.config.loading import choose_variant
 from transformer.config.revisions import revise
 
-_CHANGES = {"model.positions": "rotary"}
+_CHANGES = {"model.positions": "rotary", "model.d_ff": 312, "optimizer.weight_decay": 0.35}
 _RECORD_CHANGES = {"model.positions": "rotary", "train.steps": 5220}
 
 
