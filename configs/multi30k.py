@@ -1,6 +1,6 @@
 """A small model that learns Multi30k's captions in minutes on a CPU. Variants: en-de (the default), en-fr, and these.
 
-`record` is the best recipe we know for at most 3M parameters, on the tokenised English-German text.
+`record` is our best single run for at most 3M parameters, on the tokenised English-German text.
 `v1`, `v1-en-fr` and `record-v1` are the first forms of those three. They never change, and the rest start from `v1`.
 `m2m100` has that family's shape, so that it can be exported to Transformers.
 `multilingual` translates into German and French, on twice the slots.
