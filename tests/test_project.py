@@ -141,4 +141,4 @@ def test_the_docs_sweep_has_its_trials(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL)[1]
     (tmp_path / "sizes.py").write_text(code)
     folders = [trial.folder for trial in expand(transformer.load_config(tmp_path / "sizes.py"))]
-    assert (len(folders), folders[1], folders[7]) == (12, "rotary", "rotary,seed=1")
+    assert (len(folders), folders[1], folders[7]) == (12, "rms", "rms,seed=1")
