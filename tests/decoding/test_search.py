@@ -194,6 +194,13 @@ def test_samples_keep_the_bans_too():
     assert {tuple(tokens[:length]) for [tokens], [length] in zip(*found[:2], strict=True)} == {(2, 3, EOS), (3, 2, EOS)}
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Other compilers have other names for it.")
+def test_top_k_sampling_does_not_compile_to_a_sort_of_the_vocabulary():
+    dials = Dials.of(settings(), 2)
+    compiled = jax.jit(lambda log_p: reshape_distribution(log_p, 10, dials)).lower(jnp.zeros((2, 500))).compile()
+    assert "TopK" in compiled.as_text()
+
+
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (40, 0.5), (0, 1e-9), (5000, 1)])
 def test_the_nucleus_found_without_sorting_is_the_sorted_one(top_k, top_p):
     log_p = special.log_softmax(np.random.default_rng(0).normal(0, 3, (20, 500)), -1)

@@ -15,7 +15,8 @@ def reshape_distribution(
     """Logits after the temperature, then top-k, then top-p. Tokens tied with the last one kept are kept too."""
     logits = (log_probabilities - log_probabilities.max(-1, keepdims=True)) / dials.temperature[:, None]
     if 0 < top_k < logits.shape[-1]:
-        logits = jnp.where(logits >= jax.lax.top_k(logits, top_k)[0][..., -1:], logits, -jnp.inf)
+        largest, _ = jax.lax.top_k(logits, top_k)  # A slice of these would make XLA sort the whole vocabulary.
+        logits = jnp.where(logits >= largest.min(-1, keepdims=True), logits, -jnp.inf)
 
     def cut_the_tail(logits: Array) -> Array:
         return jnp.where(_nucleus(jax.nn.softmax(logits), jnp.asarray(dials.top_p)[:, None]), logits, -jnp.inf)
