@@ -145,6 +145,15 @@ def test_a_records_id_is_not_taken_for_indonesian(tmp_path, indonesian):
     assert read("a.json", tmp_path, "en", "id") == read("b.json", tmp_path, "en", "id") == PAIRS
 
 
+@pytest.mark.parametrize("lacking", ["en", "ind"])
+def test_a_record_that_lacks_a_side_does_not_give_its_id_as_indonesian(tmp_path, lacking):
+    whole = {"id": "row 1", "en": "A dog runs.", "ind": "Seekor anjing berlari."}
+    partial = {key: value for key, value in whole.items() if key != lacking}
+    write(tmp_path, {"a.jsonl": f"{json.dumps(partial)}\n{json.dumps(whole)}\n"})
+    pairs = open_corpus("a.jsonl", Languages("en", "id"), str(tmp_path)).as_written()
+    assert list(pairs) == [(record.get("en", ""), record.get("ind", "")) for record in (partial, whole)]
+
+
 def test_what_a_name_says_of_the_languages_is_heeded(tmp_path):
     write(tmp_path, {"deu-eng/t.src": TARGETS, "deu-eng/t.trg": SOURCES, "w.de-en.tsv": lines("1.1\t{1}\t{0}")})
     assert "add #de-en" in call("corpus", f"--data={tmp_path}/deu-eng/t").err

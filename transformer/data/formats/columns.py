@@ -1,7 +1,7 @@
 """Picks the source and target among named columns, or among labelled files."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from transformer.data.languages import ROLES, Languages, find_label, lacking, means
 
@@ -32,9 +32,17 @@ def require_columns(names: Sequence[str], languages: Languages, place: object) -
     raise lacking(place, "target", languages.target, names)
 
 
+def has_own_id(names: Iterable[str]) -> bool:
+    """Beside another name for Indonesian, "id" names the record and not that language."""
+    return sum(means(name, "id") for name in names) > 1
+
+
+def without_id(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple("" if name.strip().lower() == "id" else name for name in names)
+
+
 def _find(wanted: str, other: str, names: Sequence[str], place: object, side: str) -> int | None:
     """Two names for one language are a fault only beside the other side's. Alone, they are a pair of words."""
     has_other = not other or any(means(name, other) for name in names)
-    if sum(means(name, "id") for name in names) > 1:  # Beside another name for Indonesian, "id" is a record's.
-        names = ["" if name.strip().lower() == "id" else name for name in names]
+    names = without_id(names) if has_own_id(names) else names
     return find_label(wanted, names, place, side) if wanted and has_other else None

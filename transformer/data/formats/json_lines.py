@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from transformer.data.formats.columns import find_columns, require_columns
-from transformer.data.languages import Languages, Pair, find_label
+from transformer.data.formats.columns import find_columns, has_own_id, require_columns, without_id
+from transformer.data.languages import Languages, Pair, find_label, means
 from transformer.data.text import File, read_chunks, read_lines
 from transformer.errors import UserError
 
@@ -24,8 +24,12 @@ def read_json(file: File, languages: Languages) -> Iterator[Pair]:
     keys_for = functools.lru_cache(256)(lambda names: find_columns(names, languages, file))
     seen: set[str] = set()
     has_pair = False
+    # Decided for the whole file, or a record that lacks its Indonesian would give its id instead.
+    skips_id = any(means(side, "id") for side in languages) and any(
+        has_own_id(record) for _, record in _flat_records(file, languages)
+    )
     for place, record in _flat_records(file, languages):
-        names, values = tuple(record), list(record.values())
+        names, values = without_id(record) if skips_id else tuple(record), list(record.values())
         if columns := keys_for(names):
             has_pair = True
             source, target = columns
