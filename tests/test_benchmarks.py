@@ -9,8 +9,6 @@ import pytest
 
 import transformer
 from tests.support.configs import TINY
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
 
 pytestmark = pytest.mark.slow
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -36,17 +34,12 @@ def test_decoding_is_raced_against_ctranslate2_with_the_same_text(trained, tmp_p
     assert "CTranslate2, 1 × batch 1 has our text on 100.0% of them." in log
 
 
-def test_the_records_students_learn_from_both_seeds_and_from_text_made_of_the_pairs(tmp_path):
-    pairs = list(read_toy("test", Languages("en", "de")))[:20]
-    (tmp_path / "pairs.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in pairs))
-    own = {"data.download": "", "data.root": tmp_path, "data.train": "pairs.tsv#en-de", "data.vocab_size": 330}
-    settings = [f"{key}={value}" for key, value in (TINY | own | {"train.microbatches": 1}).items()]
+def test_each_of_the_records_students_starts_from_its_seed_and_learns_from_both(tmp_path):
+    toy = {"data.download": "", "data.train": "toy:test", "data.vocab_size": 400, "train.microbatches": 1}
+    settings = [f"{key}={value}" for key, value in (TINY | toy).items()]
     subprocess.run([sys.executable, BENCHMARKS / "taught_record.py", tmp_path, *settings], check=True)
 
-    made = [json.loads(line) for line in (tmp_path / "synthetic.jsonl").read_text().splitlines()]
-    assert [pair["en"] for pair in made[:20]] == [en for en, _ in pairs]
-    assert [pair["de"] for pair in made[20:]] == [de for _, de in pairs] * 3
-    student = transformer.load(tmp_path / "student-1").config
-    assert student.train.init_from == str(tmp_path / "record-1")
-    assert student.train.teacher == f"{tmp_path}/record-0,{tmp_path}/record-1"
-    assert student.data.train.endswith("synthetic.jsonl")
+    for seed in (0, 1):
+        student = transformer.load(tmp_path / f"student-{seed}").config
+        assert (student.seed, student.train.init_from) == (seed, str(tmp_path / f"teacher-{seed}"))
+        assert student.train.teacher == f"{tmp_path}/teacher-0,{tmp_path}/teacher-1"
