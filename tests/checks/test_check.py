@@ -78,7 +78,7 @@ def test_a_resume_that_forgets_the_optimizer_and_a_cache_that_forgets_its_keys_f
         return filled_from(self, items | {"optimizer": jax.tree.map(lambda x: 0 * x, items["optimizer"])})
 
     monkeypatch.setattr(StateLayout, "filled_from", forgetful)
-    monkeypatch.setattr(incremental, "_write", lambda stored, cells, new: stored)
+    monkeypatch.setattr(incremental, "_write", lambda keys, values, cells, k, v: (keys, values))
     jax.clear_caches()
     details = failed(only(["resume", "cached decoding"], "--json"))
     assert [detail.split()[0] for detail in details.values()] == ["error", "error"]
