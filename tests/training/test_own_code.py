@@ -8,6 +8,8 @@ import transformer
 from tests.support import own_training
 from tests.support.commands import call, losses, metrics, refusal
 from tests.support.configs import tiny, tiny_config, tiny_flags
+from tests.support.models import VARIANTS, one_a_row, random_model, random_pairs
+from transformer.model.sown import ignoring_sown, with_sown
 from transformer.sharding.mesh import make_mesh
 from transformer.training.step import TrainStep
 
@@ -84,6 +86,20 @@ def test_sown_values_and_state_last_through_remat_microbatches_a_resume_and_load
     alone, among_others = (run.score([("The dog.", "Der Hund."), *others]) for others in ([], [("A cat sees.", "Ja.")]))
     assert alone[0].log_probability == pytest.approx(among_others[0].log_probability, abs=1e-4)
     assert len(run.translate(["The dog."])) == 1
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_listening_for_sown_values_leaves_every_variant_as_it_is(variant):
+    blueprint, parameters = random_model(**VARIANTS[variant], decoder_layer="transformer:DecoderLayer")
+    batch = jax.device_put(one_a_row(random_pairs(blueprint, [(3, 4)]), 4))
+
+    def forward(model):
+        return model(batch.source, batch.target)
+
+    def program(way):
+        return str(jax.make_jaxpr(lambda given: way(forward, blueprint.bind(given)))(parameters))
+
+    assert program(with_sown) == program(ignoring_sown) == program(lambda function, model: function(model))
 
 
 def test_a_sown_value_that_nothing_reads_gets_a_warning(capsys):

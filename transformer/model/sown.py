@@ -61,17 +61,17 @@ def ignoring_sown(function: Callable[[Transformer], T], model: Transformer) -> T
 
 
 def _capturing(function: Callable[[Transformer], T], *kinds: type) -> Any:
-    def without_marks_on_lists(model: Transformer) -> T:
-        # Flax 0.12.8 marks lists too, and then `remat` cannot sort that name among their indices.
-        lists = [vars(node) for _, node in nnx.iter_modules(model) if isinstance(node, nnx.List)]
-        marks = [{_MARK: attributes.pop(_MARK)} if _MARK in attributes else {} for attributes in lists]
+    def without_marks_on_containers(model: Transformer) -> T:
+        # Flax 0.12.8 marks these too. A dict then has the mark among its keys, and `remat` cannot sort a list's.
+        containers = [vars(node) for _, node in nnx.iter_modules(model) if isinstance(node, nnx.List | nnx.Dict)]
+        marks = [{_MARK: attributes.pop(_MARK)} if _MARK in attributes else {} for attributes in containers]
         try:
             return function(model)
         finally:
-            for attributes, mark in zip(lists, marks, strict=True):
+            for attributes, mark in zip(containers, marks, strict=True):
                 attributes.update(mark)
 
-    return nnx.capture(without_marks_on_lists, *kinds)
+    return nnx.capture(without_marks_on_containers, *kinds)
 
 
 def _sowable_types(kind: type[Any] = nnx.Variable) -> list[type]:
