@@ -77,7 +77,8 @@ def test_ctrl_c_saves_the_run_and_deletes_the_slice(cloud, tmp_path):
 @pytest.mark.slow
 def test_a_run_that_fails_is_not_restarted(cloud):
     folder, arguments, options = cloud
-    assert "must define Missing" in spawn(*arguments, "--config.model.attention=mine:Missing", status=1, **options).err
+    result = spawn(*arguments, "--config.model.attention=mine:Missing", status=1, **options)
+    assert "mine:Missing is not defined" in result.err
     assert (calls(folder, "create"), (folder / "slice").exists()) == (1, False)
 
 
