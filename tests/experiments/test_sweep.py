@@ -1,6 +1,5 @@
 import signal
 
-import psutil
 import pytest
 
 import transformer
@@ -100,10 +99,10 @@ def test_a_stopped_sweep_leaves_no_process_and_goes_on_when_run_again(stop, tmp_
     command, long = ["sweep", f"--config={config}", f"--workdir={tmp_path}/sweep"], tmp_path / "sweep/long"
     with started(*command) as sweep:
         wait_until(lambda: losses(long), sweep)
-        (trainer,) = psutil.Process(sweep.pid).children()
         sweep.send_signal(stop)
         assert "failed" not in ended(sweep, 143 if stop == signal.SIGTERM else -stop).err
-    assert not trainer.is_running() or trainer.status() == psutil.STATUS_ZOMBIE
+    # The trainer shares the sweep's pipes, so `ended` waited for it too. Left alive, it would have finished.
+    assert max(losses(long)) < 400
     assert not (tmp_path / "sweep/broken").exists()
     assert stop == signal.SIGKILL or (long / f"checkpoints/{max(losses(long))}").exists()
 
