@@ -23,6 +23,8 @@ CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/none
+# How long a requeued job waits, which by default is two minutes.
+AuthInfo=cred_expire=15
 CredType=cred/none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -82,8 +84,6 @@ def test_an_array_job_runs_a_sweep_and_is_requeued_before_its_time_limit(slurm, 
 
     def is_over():
         time.sleep(1)
-        # A requeued job would otherwise wait two minutes.
-        subprocess.run(["scontrol", "update", f"JobId={identifier}_1", "StartTime=now"], capture_output=True)
         return not subprocess.getoutput("squeue --noheader")
 
     wait_until(is_over, slurm)
