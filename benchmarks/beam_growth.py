@@ -8,7 +8,7 @@ import sys
 import time
 
 import transformer
-from transformer.data.text import read_lines
+from transformer.corpora.text import read_lines
 from transformer.storage import locate
 
 BEAMS, ROUNDS = (4, 16, 100), 3

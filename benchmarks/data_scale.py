@@ -16,8 +16,8 @@ from measuring import measure
 
 import transformer
 from transformer.config.resolving import resolve
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages
 from transformer.data.loader import Loader
 from transformer.data.prepare import prepare
 
@@ -50,7 +50,7 @@ def overrides(folder: Path) -> dict[str, object]:
 def first_batch(folder: Path) -> Loader:
     """As a run resumed at the paper's last step does it."""
     config = resolve(transformer.load_config("base", overrides(folder)))
-    data = prepare(config.data)
+    data = prepare(config)
     loader = Loader.of(data.variants, config)
     loader.batch(100_000, np.arange(config.rows))
     return loader

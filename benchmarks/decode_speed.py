@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from measuring import alternate, matrix_products, measure, report
 
-from transformer.data.text import read_lines
+from transformer.corpora.text import read_lines
 from transformer.runs.workdir import Workdir
 from transformer.storage import locate
 

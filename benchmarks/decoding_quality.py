@@ -11,11 +11,11 @@ import ctranslate2
 import sentencepiece
 
 import transformer
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations
-from transformer.inference.export import export
+from transformer.pretrained.ctranslate2_export import export
 
 first, second, corpus = sys.argv[1:]
 model = transformer.load(first)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from measuring import alternate, matrix_products, measure, report
-from train_speed import ON_A_GPU, ROUNDS, flops_a_slot, ours, pytorch
+from train_speed import ON_A_GPU, ROUNDS, flops_a_token, ours, pytorch
 
 import transformer
 from transformer.runs.run_config import settle
@@ -41,7 +41,7 @@ def main(workdir: str, *settings: str) -> None:
             "limit": functools.partial(matrix_products, config.model.dtype),
         }
         results = alternate(contenders, ROUNDS)
-    report(results, flops_a_slot(config))
+    report(results, flops_a_token(config))
 
 
 if __name__ == "__main__":

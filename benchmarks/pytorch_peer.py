@@ -1,4 +1,4 @@
-"""PyTorch at its best, training the same model on the same pieces: `torch.nn.Transformer`, or Transformers' T5."""
+"""PyTorch at its best, training the same model on the same tokens: `torch.nn.Transformer`, or Transformers' T5."""
 
 import ctypes
 import itertools
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from transformer.config.schema import Config
-from transformer.data.batch import TokenPairs
+from transformer.data.batch import Examples
 from transformer.data.prepare import prepare
-from transformer.runs.inheritance import given_tokenizer
+from transformer.runs.run_config import given_tokenizer
 
 _PADDING = -100  # What cross_entropy ignores.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -80,15 +80,15 @@ class T5Peer(nn.Module):
         )
 
 
-def sorted_batches(pairs: TokenPairs, slots: int) -> list[list[np.ndarray]]:
-    """Sentences of like length, with as many in a batch as keep each side within `slots`."""
+def sorted_batches(pairs: Examples, tokens_a_side: int) -> list[list[np.ndarray]]:
+    """Sentences of like length, with as many in a batch as keep each side within `tokens_a_side`."""
     order = np.lexsort((pairs.lengths[:, 0], pairs.lengths[:, 1], pairs.lengths.max(axis=1)))
     longest, batches, start = pairs.lengths.max(axis=1)[order], [], 0
     while start < len(order):
-        rows = int((longest[start:] * np.arange(1, len(order) - start + 1) <= slots).sum())
+        rows = int((longest[start:] * np.arange(1, len(order) - start + 1) <= tokens_a_side).sum())
         chosen, start = order[start : start + rows], start + rows
-        (source, target, labels), widths = (
-            pairs.batch(chosen, np.arange(rows), (rows, longest[start - 1])),
+        (source, target, labels, *_), widths = (
+            pairs.batch(chosen, np.arange(rows), rows, (longest[start - 1],) * 2),
             pairs.lengths[chosen].max(axis=0),
         )
         sides = ((source.tokens, source, widths[0]), (target.tokens, target, widths[1]), (labels, target, widths[1]))
@@ -107,7 +107,7 @@ def train(config: Config, steps: int, compiled: bool, t5_folder: str | None) -> 
     model = (T5Peer(config, t5_folder) if t5_folder else Peer(config)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
     loss_of = torch.compile(model, dynamic=True) if compiled else model
-    pairs = prepare(config.data, given_tokenizer(config)).variants[0].pairs
+    pairs = prepare(config, given_tokenizer(config)).variants[0].examples
     batches = itertools.cycle(sorted_batches(pairs, config.train.batch_tokens))
     while True:
         tokens = 0

@@ -14,8 +14,8 @@ import sys
 from sacrebleu import corpus_bleu
 
 import transformer
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages
 
 WORDS = [
     "name",

@@ -1,4 +1,4 @@
-"""A step with 512-piece sources and 32-piece targets, beside one with equal rows, in `base`'s shape.
+"""A step with 512-token sources and 32-token targets, beside one with equal rows, in `base`'s shape.
 
 python benchmarks/short_targets.py CORPUS SOURCE_COLUMN TARGET_COLUMN
 """

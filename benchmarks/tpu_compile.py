@@ -13,13 +13,12 @@ from published_shapes import SHAPES
 
 import transformer
 from transformer.config.resolving import resolve
-from transformer.decoding.search import Rules
-from transformer.experiments.planning import plan
-from transformer.experiments.topologies import tpu_devices
-from transformer.inference import pool as pools
+from transformer.decoding.search import SearchOptions
+from transformer.experiments.planning import plan, tpu_devices
+from transformer.inference import engine
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.requests import Request, lay_out
-from transformer.model.blueprint import Blueprint
+from transformer.model.state import ModelDef
 from transformer.sharding.mesh import data_parallel_mesh
 from transformer.sharding.rules import partition
 from transformer.training.memory import bytes_needed
@@ -35,14 +34,16 @@ CASES = [
 def compile_beam_search() -> int:
     """On one host's four chips, as each process of a pod decodes."""
     config, mesh = resolve(transformer.load_config("base")), data_parallel_mesh(tpu_devices("v5e:2x2")[0])
-    blueprint, rows = Blueprint.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"]))
-    ensemble = Ensemble((blueprint.abstract_parameters(mesh),), (blueprint,), mesh).in_dtype("auto")
-    arrivals = lay_out({0: Request([2] * 64, 1, [], 114, 1)}, config.decode.batch_size, 128, config.decode)
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rows), arrivals)
-    started = pools.start.lower(ensemble, shapes, 0, Rules.of(config.decode, 1, (0,))).compile().out_info
-    pool = pools.resized.lower(ensemble, started, shapes.numbers, 64, 128).compile().out_info
-    waiting = pools.resized.lower(ensemble, started, shapes.numbers, 64, 0).compile().out_info
-    return bytes_needed(pools.advance.lower(ensemble, pool, waiting, True).compile())
+    model_def, rows = ModelDef.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"]))
+    ensemble = Ensemble(
+        (model_def.abstract_parameters(mesh),), (model_def.graph,), config.data.max_length, mesh
+    ).in_dtype("auto")
+    inputs = lay_out({0: Request([2] * 64, 1, [], 114, 1)}, config.decode.batch_size, 128, config.decode)
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=rows), inputs)
+    started = engine.start.lower(ensemble, shapes, 0, SearchOptions.of(config.decode, 1, (0,)), True).compile().out_info
+    state = engine.resized.lower(ensemble, started, shapes.numbers, 64, 128).compile().out_info
+    waiting = engine.resized.lower(ensemble, started, shapes.numbers, 64, 0).compile().out_info
+    return bytes_needed(engine.advance.lower(ensemble, state, waiting, True).compile())
 
 
 print(f"Beam search of base on a v5e host: {compile_beam_search() / 1e9:.2f} GB a device", flush=True)

@@ -37,14 +37,14 @@ def ours(config: Config, steps: int) -> Iterator[float]:
 
     from transformer.data.loader import Loader, prefetch
     from transformer.data.prepare import prepare
-    from transformer.runs.inheritance import given_tokenizer
+    from transformer.runs.run_config import given_tokenizer
     from transformer.runs.weights import parent_weights
     from transformer.sharding.mesh import make_mesh
     from transformer.training.memory import compile_if_it_fits
     from transformer.training.step import TrainStep
 
     transformer.tune_process()
-    data = prepare(config.data, given_tokenizer(config))
+    data = prepare(config, given_tokenizer(config))
     step = TrainStep(config, data.tokenizer.size, make_mesh(config.mesh, config.model))
     update = compile_if_it_fits(step)
     state = step.state.initial(parent_weights(config, data.tokenizer, step.mesh) if config.train.init_from else {})
@@ -65,11 +65,13 @@ def pytorch(config: Config, steps: int, compiled: bool = False, t5_folder: str |
     return train(config, steps, compiled, t5_folder)
 
 
-def flops_a_slot(config: Config) -> float:
+def flops_a_token(config: Config) -> float:
     """Every contender is credited with this much work for a real token."""
-    from transformer.training.estimates import flops_per_step
+    from transformer.sharding.mesh import local_mesh
+    from transformer.training.flops import step_flops
+    from transformer.training.step import TrainStep
 
-    return flops_per_step(config, config.data.vocab_size) / (config.rows * config.data.row_length)
+    return step_flops(TrainStep(config, config.data.vocab_size, local_mesh())) / config.padded_tokens
 
 
 def main(shape: str, *settings: str) -> None:
@@ -79,7 +81,7 @@ def main(shape: str, *settings: str) -> None:
     overrides = COMMON | {f"model.{key}": value for key, value in SHAPES[shape].items()}
     overrides |= ON_A_GPU if on_gpu else {"model.dtype": "float32"}
     overrides |= dict(one.split("=", 1) for one in settings if one != "eager")
-    config = resolve(transformer.load_config("multi30k:v1", overrides))
+    config = resolve(transformer.load_config("table3:multi30k", overrides))
     steps = 50 if on_gpu else 8 if shape == "small" else 1
     contenders = {
         "ours": functools.partial(ours, config, steps),
@@ -90,7 +92,7 @@ def main(shape: str, *settings: str) -> None:
     if "eager" in settings:
         del contenders["PyTorch, compiled"]
     print(f"{shape} in {config.model.dtype}.", file=sys.stderr)
-    report(alternate(contenders, ROUNDS), flops_a_slot(config))
+    report(alternate(contenders, ROUNDS), flops_a_token(config))
 
 
 if __name__ == "__main__":

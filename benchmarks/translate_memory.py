@@ -11,7 +11,7 @@ from pathlib import Path
 from measuring import measure
 
 from transformer import storage
-from transformer.data.text import read_lines
+from transformer.corpora.text import read_lines
 
 workdir, text, *flags = sys.argv[1:]
 lines, peaks = list(itertools.islice(read_lines(storage.locate(text)), 10_000)), []

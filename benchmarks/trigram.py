@@ -1,4 +1,4 @@
-"""A language model's validation perplexity beside that of an interpolated Kneser-Ney trigram model on the same pieces.
+"""A language model's validation perplexity beside that of an interpolated Kneser-Ney trigram model on the same tokens.
 
 python benchmarks/trigram.py WORKDIR
 """
@@ -8,7 +8,7 @@ import math
 import sys
 
 import transformer
-from transformer.data.selection import Selection
+from transformer.data.splits import Splits
 
 Gram = tuple[int, ...]
 
@@ -16,7 +16,7 @@ Gram = tuple[int, ...]
 class KneserNey:
     def __init__(self, trigrams: list[Gram], vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        # Below the top order, an n-gram counts once for each different piece that comes before it.
+        # Below the top order, an n-gram counts once for each different token that comes before it.
         self.counts = {3: collections.Counter(trigrams)}
         for order in (2, 1):
             self.counts[order] = collections.Counter(gram[1:] for gram in self.counts[order + 1])
@@ -39,9 +39,9 @@ def trigrams_of(sentences: list[str]) -> list[Gram]:
 
 
 model = transformer.load(sys.argv[1])
-selection = Selection(model.config.data)
-training = [text for _, (_, text) in selection.training_pairs(collections.Counter())]
-baseline, valid = KneserNey(trigrams_of(training), model.tokenizer.size), selection.held_out["valid"][0].examples
+splits = Splits(model.config.data)
+training = [text for _, (_, text) in splits.training_pairs(collections.Counter())]
+baseline, valid = KneserNey(trigrams_of(training), model.tokenizer.size), splits.held_out["valid"][0].examples
 grams = trigrams_of([text for _, text in valid])
 # The baseline gets the discount that suits the validation set best.
 perplexity, discount = min(

@@ -3,24 +3,17 @@
 from ml_collections import ConfigDict
 from transformer.configs import base
 
+from transformer.config.fields import Trait, dotted_keys
+from transformer.config.loading import override
+from transformer.config.schema import Config
+
 
 def get_config() -> ConfigDict:
     config = base.get_config()
 
-    # What is unset here comes from the run that train.init_from names.
-    for key in config.model:
-        if key != "options":
-            config.model[key] = None
-    for key in config.decode:
-        config.decode[key] = None
-    config.data.source_language = None
-    config.data.target_language = None
-    config.data.directions = None
-    config.data.source_prefix = None
-    config.data.vocab_size = None
-    config.data.max_length = None
-    config.data.target_max_length = None
-    config.data.truncate = None
+    # What is unset comes from the run that train.init_from names. The task follows from whether there is a source.
+    override(config, dict.fromkeys([*dotted_keys(Config, Trait.INHERITED), "data.task"]))
+    config.model.options = {}
 
     config.data.train = ""
     config.data.valid = "holdout:500"

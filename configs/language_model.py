@@ -5,11 +5,13 @@ from transformer.configs import multi30k
 
 
 def get_config() -> ConfigDict:
-    config = multi30k.get_config("v1")
+    config = multi30k.with_sinusoids()
     config.model.num_encoder_layers = 0
     config.model.num_decoder_layers = 4
     config.model.positions = "rotary"
 
+    config.data.task = None  # causal_lm, unless a source language is named.
+    config.data.source_language = ""
     config.data.target_language = "en"
     config.data.vocab_size = 4000
 

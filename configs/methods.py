@@ -1,4 +1,4 @@
-"""What each method is worth: one change a trial to `multi30k:v1`, on its slots and within 1% of its parameters."""
+"""What each method is worth: one change in each trial, on the same tokens and within 1% of the parameters."""
 
 from ml_collections import ConfigDict
 from transformer.configs import multi30k
@@ -22,7 +22,7 @@ _METHODS: dict[str, dict[str, object]] = {
 
 
 def get_config() -> ConfigDict:
-    config = multi30k.get_config("v1")
+    config = multi30k.with_sinusoids()
     for seed, name in enumerate(_BASELINES):
         config.sweep.trials += trial(name, {"seed": seed})
     for name, overrides in _METHODS.items():

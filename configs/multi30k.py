@@ -1,9 +1,9 @@
 """A small model that learns Multi30k's captions in minutes on a CPU. Variants: en-de (the default), en-fr, and these.
 
+`decoder-only` has the same parameters and arithmetic with no encoder, and reads each source as a prompt.
 `record` is our best single run for at most 3M parameters, on the tokenised English-German text.
-`v1`, `v1-en-fr` and `record-v1` are the first forms of those three. They never change, and the rest start from `v1`.
 `m2m100` has that family's shape, so that it can be exported to Transformers.
-`multilingual` translates into German and French, on twice the slots.
+`multilingual` translates into German and French, on twice the tokens.
 `robust` also learns capitals, and to copy numbers, placeholders, addresses and emoji.
 """
 
@@ -11,20 +11,14 @@ from ml_collections import ConfigDict
 from transformer.configs import base
 
 from transformer.config.loading import choose_variant
-from transformer.config.revisions import revise
-
-_CHANGES = {"model.positions": "rotary", "model.d_ff": 312, "optimizer.weight_decay": 0.35}
-_RECORD_CHANGES = {"model.positions": "rotary", "train.steps": 5220}
 
 
 def get_config(variant: str = "") -> ConfigDict:
     variants = {
-        "en-de": lambda: revise(_v1(), _CHANGES),
-        "en-fr": lambda: revise(_v1("en-fr"), _CHANGES),
-        "record": lambda: revise(_record_v1(), _RECORD_CHANGES),
-        "v1": _v1,
-        "v1-en-fr": lambda: _v1("en-fr"),
-        "record-v1": _record_v1,
+        "en-de": _recipe,
+        "en-fr": lambda: _recipe("en-fr"),
+        "decoder-only": _decoder_only,
+        "record": _record,
         "m2m100": _m2m100,
         "multilingual": _multilingual,
         "robust": _robust,
@@ -32,14 +26,15 @@ def get_config(variant: str = "") -> ConfigDict:
     return variants[choose_variant(variant, *variants)]()
 
 
-def _v1(direction: str = "en-de") -> ConfigDict:
+def _recipe(direction: str = "en-de") -> ConfigDict:
     config = base.get_config(direction)
     config.model.num_encoder_layers = 6
     config.model.num_decoder_layers = 3
     config.model.d_model = 128
-    config.model.d_ff = 256
+    config.model.d_ff = 312
     config.model.num_heads = 4
     config.model.norm = "pre"
+    config.model.positions = "rotary"
 
     config.data.root = "~/.cache/transformer/multi30k"
     config.data.download = "multi30k"
@@ -59,15 +54,37 @@ def _v1(direction: str = "en-de") -> ConfigDict:
     config.optimizer.learning_rate = 8e-3
     config.optimizer.schedule = "linear"
     config.optimizer.warmup_steps = 150
-    config.optimizer.weight_decay = 0.2
+    config.optimizer.weight_decay = 0.35
 
     config.decode.alpha = 1.0
     config.decode.checkpoint = "best"
     return config
 
 
-def _record_v1() -> ConfigDict:
-    config = _v1()
+def with_sinusoids() -> ConfigDict:
+    """The paper's positions, narrower feed-forward layers and less weight decay. Several configs start from this."""
+    config = _recipe()
+    config.model.positions = "sinusoidal"
+    config.model.d_ff = 256
+    config.optimizer.weight_decay = 0.2
+    return config
+
+
+def _decoder_only() -> ConfigDict:
+    config = _recipe()
+    config.model.num_encoder_layers = 0
+    config.model.num_decoder_layers = 10
+    config.model.d_ff = 330
+    config.model.prefix_attention = True
+
+    config.data.row_length = 96
+    config.train.batch_tokens = 21 * 96
+    return config
+
+
+def _record() -> ConfigDict:
+    config = with_sinusoids()
+    config.model.positions = "rotary"
     config.model.d_model = 160
     config.model.num_heads = 5
     config.model.token_dropout = 0.1
@@ -76,7 +93,7 @@ def _record_v1() -> ConfigDict:
     config.data.download = "multi30k-tokenised"
     config.data.max_length = 48
 
-    config.train.steps = 4060
+    config.train.steps = 5220
     config.train.batch_tokens = 64 * 48
     config.train.microbatches = 4
     config.train.r_drop = 2.0
@@ -90,7 +107,7 @@ def _record_v1() -> ConfigDict:
 
 
 def _m2m100() -> ConfigDict:
-    config = _v1()
+    config = with_sinusoids()
     config.model.attention_bias = True
     config.model.norm_epsilon = 1e-5
     config.model.positions = "fairseq"
@@ -102,7 +119,7 @@ def _m2m100() -> ConfigDict:
 
 
 def _multilingual() -> ConfigDict:
-    config = _v1()
+    config = with_sinusoids()
     config.data.directions = "en-de,en-fr"
     config.data.vocab_size = 8000
     config.train.steps *= 2
@@ -111,7 +128,7 @@ def _multilingual() -> ConfigDict:
 
 
 def _robust() -> ConfigDict:
-    config = _v1()
+    config = with_sinusoids()
     config.data.case_noise = 0.15
     config.data.copy_noise = 0.4
     return config

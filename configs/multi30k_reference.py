@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.data.max_length = 56
 
     config.train.steps = 8000
-    config.train.batch_tokens = 130 * 56  # Packed, these hold the text of their 2 × 4,096 padded slots.
+    config.train.batch_tokens = 130 * 56  # Packed, these hold the text of their 2 × 4,096 padded tokens.
     config.train.log_every = _EPOCH
     config.train.eval_every = _EPOCH
     config.train.evals_per_bleu = 5

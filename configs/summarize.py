@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.train.best_by = "rougeL"
     config.sweep.metric = "rougeL"
 
-    # T5's own settings are for news summaries of at least 30 pieces.
+    # T5's own settings are for news summaries of at least 30 tokens.
     config.decode.beam_size = 4
     config.decode.alpha = 1.0
     config.decode.min_tokens = 0

@@ -58,8 +58,8 @@ def get_config(variant: str = "") -> ConfigDict:
 
 
 def _small_base() -> ConfigDict:
-    """`multi30k:v1` with stacks of equal depth, as in the paper, and a short run."""
-    config = multi30k.get_config("v1")
+    """A Multi30k model with stacks of equal depth, as in the paper, and a short run."""
+    config = multi30k.with_sinusoids()
     config.model.num_encoder_layers = 4
     config.model.num_decoder_layers = 4
 

@@ -7,17 +7,19 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from transformer import storage
 from transformer.config.fields import listed_runs
-from transformer.config.loading import config_flags, find_config, load_config, shipped_configs
+from transformer.config.loading import config_flags, find_config, shipped_configs
 from transformer.config.schema import Config, DataConfig
 from transformer.config.trials import Trial, chains, choose, expand
-from transformer.data.download import SOURCES
-from transformer.data.names import paths_named, stands_alone
-from transformer.data.selection import Selection
+from transformer.corpora.download import SOURCES
+from transformer.corpora.names import paths_named, stands_alone
+from transformer.data.splits import Splits
 from transformer.errors import UserError
 from transformer.experiments.sweeping import checked, checked_config
+from transformer.runs.configs import load_config, run_named
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
 
@@ -46,13 +48,13 @@ class Job:
             ready = [one for one in self.trials if not one.waits_for(self.trials)]
             configs = [checked(one, folder.workdir(one) if with_files else None, self.trust_code) for one in ready]
         else:
-            config = load_config(self.config, self.overrides)
+            config = self._loaded()
             configs = [checked_config(config, Workdir(self.workdir) if with_files else None, self.trust_code)]
         if with_files:
             if self.is_sweep:
                 folder.require_ours()
             for data in {one.data for one in configs}:
-                Selection(data)
+                Splits(data)
         return configs
 
     @functools.cached_property
@@ -63,33 +65,38 @@ class Job:
     def trials(self) -> list[Trial]:
         if not self.config:
             return []
-        return choose(expand(load_config(self.config, self.overrides), SweepFolder(self.workdir).path), self.chosen)
+        return choose(expand(self._loaded(), SweepFolder(self.workdir).path), self.chosen)
 
     def arguments(self, config_folder: str | None = None) -> list[str]:
         """Of `transformer`, for the whole job. The user's config file is named in full, or as in `config_folder`."""
         if self.config is None:
             return ["check", f"--workdir={self.workdir}"]
-        name, (path, variant) = self.config, find_config(self.config)
+        name = str(run_named(self.config) or self.config)
         if self.config_file:
+            path, variant = find_config(self.config)
             file = f"{config_folder or path.absolute().parent}/{path.name}"
             name = f"{file}:{variant}" if variant else file
         flags = config_flags(name, self.overrides, self.trust_code)
         return ["sweep" if self.is_sweep else "train", f"--workdir={self.workdir}", *flags]
 
     def lanes(self, config_folder: str | None = None) -> list[list[str]]:
-        """The arguments of each part that runs beside the others. Chains of trials are dealt out in turn."""
+        """The arguments of each lane, which runs beside the others. Chains of trials are dealt out in turn."""
         if not self.is_sweep or not (self.parallel or self.chosen):
             return [self.arguments(config_folder)]
-        parts = chains(self.trials)
-        count = min(self.parallel or 1, len(parts))
-        flags = [[f"--trial={one.name}" for chain in parts[lane::count] for one in chain] for lane in range(count)]
+        groups = chains(self.trials)
+        count = min(self.parallel or 1, len(groups))
+        flags = [[f"--trial={one.name}" for chain in groups[lane::count] for one in chain] for lane in range(count)]
         return [[*self.arguments(config_folder), *lane] for lane in flags]
 
     @property
     def config_file(self) -> Path | None:
-        """None if the config is named as a shipped one."""
-        is_shipped = self.config is None or self.config.partition(":")[0] in shipped_configs()
-        return None if is_shipped else find_config(str(self.config))[0]
+        """None if the config is named as a shipped one, or is a run's."""
+        if self.config is None or self.config.partition(":")[0] in shipped_configs() or run_named(self.config):
+            return None
+        return find_config(self.config)[0]
+
+    def _loaded(self) -> Any:
+        return load_config(str(self.config), self.overrides, trust_code=self.trust_code)
 
     def names(self, given: str | None, count: int) -> list[str]:
         """For `count` cloud resources. By default, from the workdir, so that a second launch meets the first."""
@@ -100,7 +107,7 @@ class Job:
 
     def local_paths(self) -> list[tuple[str, str]]:
         """What the job needs of a disk, as it is spelt, each after the flag that names it. Downloads are left out."""
-        named = [("--workdir", self.workdir)]
+        named = [("--workdir", self.workdir), ("--config", str((self.config and run_named(self.config)) or ""))]
         for config in self.configs:
             named += [*_corpus_paths(config.data), ("train.init_from", config.train.init_from)]
             named += [("train.teacher", teacher) for teacher in listed_runs(config.train.teacher)]

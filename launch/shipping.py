@@ -13,17 +13,16 @@ from pathlib import Path
 from transformer.launch.job import Job, is_mounted
 
 import transformer
-from transformer import storage
+from transformer import imports, plugins, storage
 from transformer.config.fields import listed
 from transformer.config.metrics import ROUGE
 from transformer.config.schema import Config, DataConfig
 from transformer.console import log
-from transformer.data.published_tokenizer import PublishedTokenizer
 from transformer.errors import UserError
-from transformer.own_code import locate
-from transformer.runs.inheritance import given_tokenizer
 from transformer.runs.provenance import commit_of
+from transformer.runs.run_config import given_tokenizer
 from transformer.runs.teachers import teachers_of
+from transformer.tokenizers.huggingface import HuggingFaceTokenizer
 
 CONFIG_FOLDER = "../config"
 _PROJECT = ("pyproject.toml", "README.md", "constraints.txt", "transformer", "configs", "launch")
@@ -72,11 +71,14 @@ def pack(job: Job, checkout: str | None, scripts: Mapping[str, str], folder: Pat
     project, configs = _find_checkout(checkout), job.configs
     parts = {folder / "project" / name: project / name for name in _PROJECT}
     parts |= {folder / "work" / file.name: file for file in Path.cwd().glob("*.py")}
-    for module in {locate(name) for config in configs for name in _own_code(config)}:
-        if module.name != "transformer":
-            parts[folder / "work" / module.name] = module
+    for name, file in (
+        one for config in configs for code in _plugins(config) for one in plugins.source_files(code).items()
+    ):
+        top = Path(name).parts[0]  # The whole package, which may hold files that are not Python.
+        parts[folder / "work" / top] = Path(str(file).removesuffix(name), top)
     if job.config_file:
         parts[folder / "config" / job.config_file.name] = job.config_file
+        parts |= {folder / "config" / name: file for name, file in imports.neighbours(job.config_file).items()}
     files = {
         destination / file.relative_to(source): file
         for destination, source in parts.items()
@@ -109,8 +111,8 @@ def _find_checkout(given: str | None) -> Path:
     raise UserError(f"The workers install a clone of this project, and {places[-1]} is none. Name one with --checkout.")
 
 
-def _own_code(config: Config) -> list[str]:
-    return [*config.own_code, *(name for one in teachers_of(config) for name in one.config.model.own_code.values())]
+def _plugins(config: Config) -> list[str]:
+    return [*config.plugins, *(name for one in teachers_of(config) for name in one.config.model.plugins.values())]
 
 
 def _extras(config: Config) -> list[str]:
@@ -118,7 +120,7 @@ def _extras(config: Config) -> list[str]:
     needs = {
         "wmt": "tfds:" in _corpora(config.data),
         "datasets": "hf:" in _corpora(config.data),
-        "pretrained": not config.data.vocabulary and isinstance(given_tokenizer(config), PublishedTokenizer),
+        "pretrained": not config.data.vocabulary and isinstance(given_tokenizer(config), HuggingFaceTokenizer),
         "rouge": any(name in ROUGE for name in config.train.all_metrics),
         "wandb": "wandb" in listed(config.train.callbacks),
     }

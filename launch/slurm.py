@@ -101,7 +101,7 @@ def _array(job: Job) -> str:
 
 
 def _script(job: Job, options: Options) -> str:
-    command = shlex.join([sys.executable, "-m", "transformer", *job.arguments()])
+    command = shlex.join([sys.executable, "-P", "-m", "transformer", *job.arguments()])
     if options.nodes * max(options.gpus, 1) > 1:
         command += " --distributed"
     if job.is_sweep:

@@ -15,8 +15,7 @@ from pathlib import Path
 import filelock
 from transformer.launch import shipping
 from transformer.launch.job import Job
-from transformer.launch.ssh_key import require_usable_key
-from transformer.launch.tpu_slice import GONE, Slice, call
+from transformer.launch.tpu_slice import GONE, Slice, call, require_usable_key
 from transformer.launch.tpu_watch import ASK, START, STOP, UNPACK, Watch
 
 from transformer import signals
@@ -164,7 +163,7 @@ def _digest(words: Sequence[str]) -> str:
 
 
 def _scripts(job: Job) -> dict[str, str]:
-    worker = ["exec", "python", "-m", "transformer.launch.worker", f"{job.workdir}/logs"]
+    worker = ["exec", "python", "-P", "-m", "transformer.launch.worker", f"{job.workdir}/logs"]
     return {"install.sh": shipping.install_script(job)} | {
         f"run-{lane}.sh": shipping.preamble() + shlex.join([*worker, *arguments, "--distributed"]) + "\n"
         for lane, arguments in enumerate(job.lanes(shipping.CONFIG_FOLDER))

@@ -68,7 +68,7 @@ def _commands(job: Job, options: Options, shipment: str) -> list[list[str]]:
 
 def _scripts(job: Job) -> dict[str, str]:
     """Without `exec`, SIGTERM would not reach the trainer."""
-    start = shipping.preamble() + "bash ../install.sh\nexec python -m transformer "
+    start = shipping.preamble() + "bash ../install.sh\nexec python -P -m transformer "
     return {"install.sh": shipping.install_script(job)} | {
         f"run-{lane}.sh": start + shlex.join([*arguments, "--distributed"]) + "\n"
         for lane, arguments in enumerate(job.lanes(shipping.CONFIG_FOLDER))

@@ -111,6 +111,7 @@ def trained():
 def language_model():
     return _trained_once(
         "language-model",
+        data__task="causal_lm",
         model__num_encoder_layers=0,
         model__positions="rotary",
         data__target_language="en",
@@ -119,6 +120,25 @@ def language_model():
         train__steps=100,
         train__checkpoint_every=100,
         decode__strategy="sample",
+    )
+
+
+@pytest.fixture(scope="session")
+def decoder_only():
+    """A translator with no encoder."""
+    return _trained_once(
+        "decoder-only",
+        model__num_encoder_layers=0,
+        model__prefix_attention=True,
+        model__positions="rotary",
+        model__d_model=32,
+        data__valid="holdout:16",
+        data__test="holdout:16",
+        train__steps=100,
+        train__batch_tokens=512,
+        train__log_every=50,
+        train__checkpoint_every=100,
+        optimizer__name="muon",
     )
 
 

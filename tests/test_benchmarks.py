@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import transformer
 from tests.support.configs import TINY
 
 pytestmark = pytest.mark.slow
@@ -32,14 +31,3 @@ def test_decoding_is_raced_against_ctranslate2_with_the_same_text(trained, tmp_p
     (tmp_path / "text").write_text("The dog sleeps.\n")
     _, log = benchmark("decode_speed.py", trained, tmp_path / "text", "--rounds=1", "--singly")
     assert "CTranslate2, 1 × batch 1 has our text on 100.0% of them." in log
-
-
-def test_each_of_the_records_students_starts_from_its_seed_and_learns_from_both(tmp_path):
-    toy = {"data.download": "", "data.train": "toy:test", "data.vocab_size": 400, "train.microbatches": 1}
-    settings = [f"{key}={value}" for key, value in (TINY | toy).items()]
-    subprocess.run([sys.executable, BENCHMARKS / "taught_record.py", tmp_path, *settings], check=True)
-
-    for seed in (0, 1):
-        student = transformer.load(tmp_path / f"student-{seed}").config
-        assert (student.seed, student.train.init_from) == (seed, str(tmp_path / f"teacher-{seed}"))
-        assert student.train.teacher == f"{tmp_path}/teacher-0,{tmp_path}/teacher-1"

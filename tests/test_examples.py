@@ -5,11 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import transformer
+from examples import ablate_heads, hidden_states
 from tests.support.commands import losses, metrics, spawn, started, wait_until
 from tests.support.configs import TINY
+from tests.support.preparing import PAIRS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIGS = {
@@ -17,6 +21,7 @@ CONFIGS = {
     "mixture_of_experts": "balance",
     "optax_optimizer": "learning_rate",
     "stochastic_depth": "skipped_rows",
+    "weighted_task": "tokens",
 }
 
 
@@ -28,7 +33,7 @@ def overrides(steps):
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.stem)
 def test_an_example_is_short_and_uses_only_public_names(file):
     assert len(file.read_text().splitlines()) < 60
-    assert file.stem in (*CONFIGS, "own_loop")
+    assert file.stem in (*CONFIGS, "own_loop", "ablate_heads", "hidden_states")
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "transformer":
             assert node.attr in transformer.__all__
@@ -64,6 +69,34 @@ def test_an_example_is_killed_and_resumes_exactly_and_is_the_same_on_a_mesh(name
     assert losses(tmp_path / "mesh") == pytest.approx(losses(tmp_path / "calm"), abs=1e-4)
     own = [[line[CONFIGS[name]] for line in metrics(tmp_path / run)] for run in ("calm", "killed", "mesh")]
     assert own[0] == own[1] == pytest.approx(own[2], abs=1e-4)
+
+
+def test_the_ablation_reports_each_head_and_puts_it_back(trained, translator, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(transformer, "tune_process", lambda: None)
+    pairs = PAIRS[:16]
+    for side, lines in zip("st", zip(*pairs, strict=True), strict=True):
+        (tmp_path / side).write_text("".join(f"{line}\n" for line in lines))
+    ablate_heads.main(trained, tmp_path / "s", tmp_path / "t")
+    whole, *heads = ((line[:44].strip(), float(line[44:50])) for line in capsys.readouterr().out.splitlines())
+    assert (whole[1], len(heads)) == (pytest.approx(translator.evaluate(pairs, metrics="bleu")["bleu"], abs=0.01), 6)
+
+    run = transformer.load(trained)
+    kernel = run.module.encoder.layers[0].self_attention.output.kernel
+    kernel[16:] = 0
+    expected = pytest.approx(run.evaluate(pairs, metrics="bleu")["bleu"], abs=0.01)
+    assert dict(heads)["encoder.layers.0.self_attention head 2"] == expected != whole[1]
+
+
+def test_the_last_hidden_state_is_the_models_output_before_its_norm(trained, capsys):
+    model, text = transformer.load(trained).module, transformer.Sequences.of([[5, 6, 7]])
+    (states,) = jax.jit(hidden_states.hidden_states)(model, text, text)
+    np.testing.assert_allclose(model.decoder.norm(states), jax.jit(type(model).__call__)(model, text, text), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_logit_lens_prints_each_layer(trained, capsys):
+    hidden_states.main(trained, *PAIRS[0])
+    assert capsys.readouterr().out.startswith("layer 1: ")
 
 
 def own_loop(folder, steps, devices=1, killed_after=None):

@@ -27,10 +27,13 @@ ORDER = [
     "errors",
     "console",
     "signals",
-    "own_code",
+    "imports",
+    "plugins",
     "storage",
     "config",
     "plots",
+    "corpora",
+    "tokenizers",
     "data",
     "evaluation",
     "decoding",
@@ -105,7 +108,7 @@ def test_every_public_name_is_documented_with_its_parameters():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), (page, target)

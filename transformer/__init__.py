@@ -4,19 +4,18 @@ The names in `__all__` are the public interface. They load on first use, so impo
 """
 
 import importlib
-from typing import Any
 
 _HOMES = {
     "Interrupted": "errors",
     "RunError": "errors",
     "UserError": "errors",
     "ModelConfig": "config.schema",
-    "load_config": "config.loading",
+    "load_config": "runs.configs",
     "grid": "config.trials",
     "trial": "config.trials",
     "zipped": "config.trials",
-    "Mask": "kernels.mask",
-    "scaled_dot_product_attention": "model.dot_product",
+    "Mask": "model.masks",
+    "scaled_dot_product_attention": "model.attention",
     "DecoderLayer": "model.layers",
     "EncoderLayer": "model.layers",
     "FeedForward": "model.layers",
@@ -24,11 +23,12 @@ _HOMES = {
     "MultiHeadAttention": "model.attention",
     "Transformer": "model.transformer",
     "Batch": "data.batch",
+    "Example": "data.batch",
     "Sequences": "data.batch",
     "AuxiliaryLoss": "model.sown",
     "Metric": "model.sown",
-    "Loss": "training.objective",
-    "cross_entropy": "training.objective",
+    "Loss": "training.objectives.loss",
+    "cross_entropy": "training.objectives.cross_entropy",
     "tune_process": "sharding.runtime",
     "load": "inference.loading",
     "import_model": "pretrained.importing",
@@ -39,7 +39,7 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'transformer' has no attribute {name!r}")
     return getattr(importlib.import_module(f"transformer.{_HOMES[name]}"), name)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -76,13 +77,13 @@ def appending(path: Location) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def replacing(path: Location) -> Iterator[Path]:
-    """Yields a local path to write, which becomes `path` only if the block ends well."""
+    """Yields a local path for a file or a folder, which becomes `path` only if the block ends well."""
     partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -93,10 +94,9 @@ def new_folder(output: Location) -> Iterator[Path]:
         raise UserError(f"--output ({output}) must be a new or empty folder on a local disk.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
-            (partial := Path(temporary) / "model").mkdir()
+        with replacing(folder) as partial:
+            partial.mkdir()
             yield partial
-            partial.replace(folder)
     except Exception as error:
         if not isinstance(error, OSError) and not is_full_disk(error):
             raise

@@ -9,7 +9,7 @@ from tests.support.commands import call, ended, job, refusal, spawn
 from tests.support.wrong_kernels import loss_that_rounds_its_terms_apart
 from transformer.checks import suite
 from transformer.kernels import attention, dropout, loss, r_drop
-from transformer.model import incremental
+from transformer.model import kv_cache
 from transformer.training.state import StateLayout
 
 ON_ANY_DEVICE = {"loss kernel", "R-Drop kernel", "attention kernel", "bfloat16 step", "resume", "cached decoding"}
@@ -78,7 +78,7 @@ def test_a_resume_that_forgets_the_optimizer_and_a_cache_that_forgets_its_keys_f
         return filled_from(self, items | {"optimizer": jax.tree.map(lambda x: 0 * x, items["optimizer"])})
 
     monkeypatch.setattr(StateLayout, "filled_from", forgetful)
-    monkeypatch.setattr(incremental, "_write", lambda keys, values, cells, k, v: (keys, values))
+    monkeypatch.setattr(kv_cache, "_write_row", lambda keys, values, slots, k, v: (keys, values))
     jax.clear_caches()
     details = failed(only(["resume", "cached decoding"], "--json"))
     assert [detail.split()[0] for detail in details.values()] == ["error", "error"]

@@ -6,7 +6,6 @@ import pytest
 
 import transformer
 from transformer.config.resolving import resolve
-from transformer.config.revisions import earlier_values, revise, with_values
 
 
 def resolved(name="base", **overrides):
@@ -53,8 +52,10 @@ def test_the_reference_is_wu_et_als():
     assert (decode.beam_size, decode.length_penalty, decode.alpha) == (5, "power", 1)
 
 
-@pytest.mark.parametrize(("name", "budget"), [("multi30k", 4_000_000), ("multi30k:record-v1", 25_000_000)])
-def test_a_multi30k_recipe_is_within_its_budget_of_slots(name, budget):
+@pytest.mark.parametrize(
+    ("name", "budget"), [("multi30k", 4_000_000), ("multi30k:decoder-only", 4_000_000), ("multi30k:record", 32_100_000)]
+)
+def test_a_multi30k_recipe_is_within_its_budget_of_tokens(name, budget):
     train = resolved(name).train
     assert train.steps * train.batch_tokens * (2 if train.r_drop else 1) <= budget
 
@@ -140,25 +141,3 @@ def test_configs_and_help_do_not_import_jax():
         "assert all(run([command, '--help']) == 0 for command in COMMANDS); assert 'jax' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "first"),
-    [("multi30k", "multi30k:v1"), ("multi30k:en-fr", "multi30k:v1-en-fr"), ("multi30k:record", "multi30k:record-v1")],
-)
-@pytest.mark.parametrize("flags", [{}, {"model.d_ff": 64, "seed": 1}])
-def test_undoing_a_recipes_revisions_gives_its_first_form_with_the_same_flags(name, first, flags):
-    asked, run = transformer.load_config(name, flags), resolve(transformer.load_config(first, flags))
-    assert resolve(asked) != run
-    assert resolve(with_values(asked, earlier_values(asked, run))) == run
-
-
-def test_a_run_is_taken_to_be_of_the_recipe_that_it_is_nearer_to():
-    asked = revise(transformer.load_config("base"), {"model.d_ff": 8, "model.norm": "pre", "model.dropout": 0.5})
-    assert earlier_values(asked, resolved(model__d_ff=8)) == {"model.norm": "post", "model.dropout": 0.1}
-    assert not earlier_values(asked, resolved(model__d_ff=8, model__norm="pre"))
-
-
-def test_a_revised_value_that_is_asked_for_by_name_is_not_undone():
-    asked = transformer.load_config("multi30k", {"model.positions": "rotary"})
-    assert "model.positions" not in earlier_values(asked, resolve(transformer.load_config("multi30k:v1")))

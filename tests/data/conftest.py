@@ -16,6 +16,6 @@ def prepared(tmp_path):
             "vocab_size": 420,
             "max_length": 64,
         } | data
-        return prepare(tiny(**{f"data__{key}": value for key, value in data.items()}).data)
+        return prepare(tiny(**{f"data__{key}": value for key, value in data.items()}))
 
     return run

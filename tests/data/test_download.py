@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from transformer import UserError
-from transformer.data import download
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages
+from transformer.corpora import download
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages
 
 FILES = {"val.en.gz": gzip.compress(b"A dog.\n"), "val.de.gz": gzip.compress(b"Ein Hund.\n")}
 TOKENISED = {"val.en": b"a dog .\n", "val.de": b"ein hund .\n"}

@@ -14,8 +14,8 @@ import pytest
 
 from tests.support.commands import call, refusal
 from transformer import UserError
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages
 
 PAIRS = [
     ("The bear is big, and he knows it.", "Der Bär ist groß, und er weiß es."),

@@ -15,8 +15,8 @@ import pytest
 
 from tests.support.commands import call, refusal, spawn
 from transformer import UserError
-from transformer.data.corpus import open_corpus
-from transformer.data.languages import Languages, find_label, is_language, language_code
+from transformer.corpora.corpus import open_corpus
+from transformer.corpora.languages import Languages, find_label, is_language, language_code
 
 PAIRS = [
     ("The tide is low.", "Es ist Ebbe."),

@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from transformer.data.batch import TokenPairs
+from tests.support.models import examples_of
+from transformer.data.batch import Examples
 from transformer.data.loader import Loader, Variant, prefetch
 from transformer.data.packing import pack
 
@@ -19,7 +20,7 @@ def loader_of(pairs, corpora, rows, length, seed):
 def numbered_pairs(count):
     """Every token of pair i is i + 2 in the source and -(i + 2) in the target."""
     lengths = np.random.default_rng(0).integers(1, 7, (count, 2))
-    return TokenPairs.of(
+    return examples_of(
         *([[sign * (i + 2)] * n for i, n in enumerate(side)] for sign, side in zip((1, -1), lengths.T, strict=True)),
         EOS,
     )
@@ -29,7 +30,7 @@ def epoch(loader, index):
     """The rows of an epoch, from a loader of one row a step."""
     steps = range(index * loader.rows_per_epoch + 1, (index + 1) * loader.rows_per_epoch + 1)
     rows = []
-    for source, target, labels in (loader.batch(step, np.arange(1)) for step in steps):
+    for source, target, labels, *_ in (loader.batch(step, np.arange(1)) for step in steps):
         sources = source.tokens[(source.positions == 0) & (source.segments > 0)]
         assert sources.tolist() == (-labels[(target.positions == 0) & (target.segments > 0)]).tolist()
         rows.append(tuple(sources - 2))
@@ -37,12 +38,23 @@ def epoch(loader, index):
 
 
 def test_the_layout_of_a_batch():
-    pairs = TokenPairs.of([[5, 1], [6, 7, 1], [8, 1]], [[9, 8, 1], [4, 1], [1]], EOS)
-    source, target, labels = pairs.batch(np.array([1, 0, 2]), np.array([0, 0, 2]), (3, 6))
+    pairs = examples_of([[5, 1], [6, 7, 1], [8, 1]], [[9, 8, 1], [4, 1], [1]], EOS)
+    source, target, labels, *_ = pairs.batch(np.array([1, 0, 2]), np.array([0, 0, 2]), 3, (6, 6))
     assert source.tokens.tolist() == [[6, 7, 1, 5, 1, 0], [0] * 6, [8, 1, 0, 0, 0, 0]]
     assert source.positions[0].tolist() == [0, 1, 2, 0, 1, 0]
     assert target.segments.tolist() == [[1, 1, 2, 2, 2, 0], [0] * 6, [1, 0, 0, 0, 0, 0]]
     assert (target.tokens[0, :5].tolist(), labels[0, :5].tolist()) == ([1, 4, 1, 9, 8], [4, 1, 9, 8, 1])
+
+
+def test_without_an_encoder_the_source_is_a_prompt_with_no_loss():
+    pairs = examples_of([[5, 1], [6, 7, 1]], [[9, 8, 1], [4, 1]], EOS)
+    batch = pairs.batch(np.array([1, 0]), np.array([0, 0]), 2, (0, 11))
+    assert batch.source is None
+    assert batch.target.tokens[0, :10].tolist() == [1, 6, 7, 1, 4, 1, 5, 1, 9, 8]
+    assert batch.labels[0, :10].tolist() == [6, 7, 1, 4, 1, 5, 1, 9, 8, 1]
+    assert batch.weights.tolist() == [[0, 0, 0, 1, 1, 0, 0, 1, 1, 1, 0], [0] * 11]
+    assert batch.target.is_prompt[0].tolist() == [1, 1, 1, 0, 0, 1, 1, 0, 0, 0, 0]
+    assert batch.target.positions[0].tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0]
 
 
 @pytest.mark.parametrize("count", [1, 7, 2049, 20_000])
@@ -50,7 +62,7 @@ def test_packing_never_overflows_and_wastes_little(count):
     rng = np.random.default_rng(count)
     source = rng.gamma(3, 10, count)
     lengths = np.clip([source, source * rng.normal(1.05, 0.15, count)], 1, 256).T.astype(int)
-    rows = pack(lengths, 256)
+    rows = pack(lengths, (256, 256))
     used = np.stack([np.bincount(rows, side) for side in lengths.T])
     assert used.min() >= 1
     assert used.max() <= 256
@@ -60,7 +72,7 @@ def test_packing_never_overflows_and_wastes_little(count):
 def test_rows_are_full_when_neither_language_is_the_longer():
     rng = np.random.default_rng(0)
     lengths = rng.integers(8, 25, (20_000, 1)) + rng.integers(-3, 4, (20_000, 2))
-    pairs = TokenPairs(np.zeros(lengths.sum(), int), lengths, EOS)
+    pairs = Examples(np.zeros(lengths.sum(), int), lengths, EOS)
     assert max(loader_of(pairs, [(20_000, 1)], 1, 256, seed=0).fill) >= 0.97
 
 

@@ -5,9 +5,9 @@ import collections
 import numpy as np
 import pytest
 
+from tests.support.models import examples_of
 from tests.support.preparing import PAIRS, held_out, text_of
 from transformer import UserError
-from transformer.data.batch import TokenPairs
 from transformer.data.loader import Loader
 
 FRENCH = [(source, "le " + source.replace("e", "é").replace("o", "ø")) for source, _ in PAIRS]
@@ -16,7 +16,7 @@ BOTH = {"train": "a.tsv,b.tsv", "directions": "en-de,en-fr,de-en"}
 
 
 def first_pieces(data):
-    pairs = data.variants[0].pairs
+    pairs = data.variants[0].examples
     return data.tokenizer.pieces(pairs.tokens[pairs.lengths.sum(1).cumsum() - pairs.lengths.sum(1)].tolist())
 
 
@@ -45,7 +45,7 @@ def test_the_temperature_gives_a_small_language_more_of_the_vocabulary(prepared)
 
 def test_a_holdout_is_in_no_direction_of_training(prepared):
     data = prepared(FILES, valid="holdout:3", **BOTH)
-    assert [(str(one.languages), len(one.examples)) for one in data.held_out["valid"]] == [
+    assert [(str(one.languages), len(one.records)) for one in data.held_out["valid"]] == [
         ("en-de", 3),
         ("en-fr", 3),
         ("de-en", 3),
@@ -65,8 +65,8 @@ def test_a_corpus_that_names_no_languages_must_be_told_them(prepared, tmp_path):
 
 
 def test_each_pair_may_have_its_own_first_decoder_input():
-    pairs = TokenPairs.of([[5], [6], [7]], [[8, 1], [9, 1], [4, 1]], np.array([20, 21, 22]))
-    assert pairs.batch(np.array([2, 0, 1]), np.array([0, 0, 1]), (2, 4)).target.tokens[:, :3].tolist() == [
+    pairs = examples_of([[5], [6], [7]], [[8, 1], [9, 1], [4, 1]], np.array([20, 21, 22]))
+    assert pairs.batch(np.array([2, 0, 1]), np.array([0, 0, 1]), 2, (4, 4)).target.tokens[:, :3].tolist() == [
         [22, 4, 20],
         [21, 9, 20],
     ]
@@ -91,16 +91,16 @@ def test_a_vocabulary_with_no_reserved_tag_spells_it(prepared, tmp_path):
 def test_named_sets(prepared):
     files = {"a.tsv": PAIRS, "b.tsv": PAIRS[:2], "c.tsv": PAIRS[2:5], "x=b.tsv": PAIRS[:7]}
     data = prepared(files, valid="news=b.tsv,c.tsv, talks=c.tsv,own=holdout:4", test="x=b.tsv")
-    sizes = [[(one.name, len(one.examples)) for one in sets] for sets in data.held_out.values()]
+    sizes = [[(one.name, len(one.records)) for one in sets] for sets in data.held_out.values()]
     assert sizes == [[("news", 5), ("talks", 3), ("own", 4)], [("", 7)]]
     assert data.hashes["valid"] == prepared(valid="b.tsv,c.tsv").hashes["valid"]
 
 
 def test_long_pairs_are_cut_and_counted_and_targets_get_short_rows(prepared, capsys):
     whole = prepared({"a.tsv": PAIRS})
-    lengths = whole.variants[0].pairs.lengths.astype(int)
+    lengths = whole.variants[0].examples.lengths.astype(int)
     data = prepared(max_length=16, target_max_length=8, truncate=True)
-    pairs, excess = data.variants[0].pairs, np.maximum(lengths - [16, 8], 0)
+    pairs, excess = data.variants[0].examples, np.maximum(lengths - [16, 8], 0)
     assert pairs.lengths.tolist() == (lengths - excess).tolist() and not data.dropped
     assert [data.cut["sources"], data.cut["target_pieces"]] == [(excess[:, 0] > 0).sum(), excess[:, 1].sum()]
     assert f"loses {excess[:, 1].sum() / lengths[:, 1].sum():.1%}" in capsys.readouterr().err

@@ -8,8 +8,8 @@ import sentencepiece
 
 from tests.support.preparing import PAIRS, held_out, text_of
 from transformer import UserError
-from transformer.data.bpe_dropout import BpeDropout
 from transformer.data.loader import Loader
+from transformer.tokenizers.bpe_dropout import BpeDropout
 
 FILES = {"a.tsv": PAIRS, "v.tsv": PAIRS[:20]}
 
@@ -53,8 +53,8 @@ def test_noise_depends_on_the_seed_and_not_on_the_process(prepared, tmp_path):
     flags = [f"--config.data.{key}={value}" for key, value in (keys | {"vocab_size": 420, "max_length": 64}).items()]
     subprocess.run([sys.executable, "-m", "transformer", "prepare", "--config=quickstart", *flags], check=True)
     for variant in range(4):
-        (theirs,) = (tmp_path / "other").glob(f"tokens-*/tokens-{variant}.bin")
-        assert theirs.read_bytes() == ours.variants[variant].pairs.tokens.tobytes()
+        (theirs,) = (tmp_path / "other").glob(f"tokens-*/{variant}.tokens")
+        assert theirs.read_bytes() == ours.variants[variant].examples.tokens.tobytes()
     assert prepared(seed=1, **noise).hashes != ours.hashes
 
 
@@ -62,7 +62,7 @@ def test_epochs_take_the_variants_in_turn_and_any_step_is_found_at_once(prepared
     data = prepared(FILES, copy_noise=0.5, noise_variants=3, max_length=128)
 
     def targets(loader, step, rows):
-        _, target, labels = loader.batch(step, np.arange(rows))
+        _, target, labels, *_ = loader.batch(step, np.arange(rows))
         return [
             data.tokenizer.decode(labels[row][segments == number])
             for row, segments in enumerate(target.segments)

@@ -47,7 +47,7 @@ def test_the_cache_follows_the_content_and_not_the_name(prepared, monkeypatch):
 
 
 def test_an_interrupted_or_damaged_cache_is_built_again(prepared, monkeypatch):
-    def interrupted(selection, vocabulary, variant, folder):
+    def interrupted(splits, vocabulary, variant, folder):
         (folder / "tokens.bin").write_bytes(b"xx")
         raise KeyboardInterrupt
 

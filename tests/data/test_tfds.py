@@ -13,8 +13,8 @@ import pytest
 from tensorboardX.record_writer import RecordWriter
 
 from tests.support.commands import call, metrics, refusal, spawn
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 
 PAIRS = read_toy("train", Languages("en", "de"))
 HELD_OUT = [*read_toy("valid", Languages("en", "de"))[:7], ("Tom & Jerry", "Tom & Jerry")]
@@ -149,7 +149,7 @@ def tfrecord_shards(tmp_path, monkeypatch):
     for shard, pairs in zip(shards, (PAIRS[:6], PAIRS[6:10]), strict=True):
         writer = RecordWriter(str(shard))
         for pair in pairs:
-            example = tf_example_pb2.Example()
+            example = tf_example_pb2.Record()
             for language, text in zip(("en", "de"), pair, strict=True):
                 example.features.feature[language].bytes_list.value.append(text.encode())
             writer.write(example.SerializeToString())

@@ -6,16 +6,16 @@ import sentencepiece
 from etils import epath
 
 from transformer import UserError
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
-from transformer.data.vocabulary import Vocabulary
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
+from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 
 TEXT = [sentence for pair in read_toy("test", Languages("en", "de")) for sentence in pair]
 
 
 @pytest.fixture(scope="module")
 def vocabulary():
-    return Vocabulary.learn([*TEXT, "a\tb </s> <unk>"], 400)
+    return SentencePieceTokenizer.learn([*TEXT, "a\tb </s> <unk>"], 400)
 
 
 def test_any_text_comes_back_unchanged(vocabulary):
@@ -40,9 +40,9 @@ def test_any_text_comes_back_unchanged(vocabulary):
 )
 def test_a_size_that_cannot_be_learnt_is_refused_with_one_that_can(size, pattern):
     with pytest.raises(UserError, match=pattern) as refused:
-        Vocabulary.learn(TEXT, size)
+        SentencePieceTokenizer.learn(TEXT, size)
     offered = int(str(refused.value).split("Set it to ")[1].split()[0])
-    assert Vocabulary.learn(TEXT, offered).size == offered
+    assert SentencePieceTokenizer.learn(TEXT, offered).size == offered
 
 
 def test_a_users_own_model_keeps_its_special_pieces(tmp_path):
@@ -51,10 +51,10 @@ def test_a_users_own_model_keeps_its_special_pieces(tmp_path):
         sentence_iterator=iter(TEXT), model_writer=model, vocab_size=90, minloglevel=2
     )
     (file := epath.Path(tmp_path / "own.model")).write_bytes(model.getvalue())
-    assert (Vocabulary.load(file).eos, Vocabulary.load(file).never_written) == (2, (0, 1))
+    assert (SentencePieceTokenizer.load(file).eos, SentencePieceTokenizer.load(file).never_written) == (2, (0, 1))
     file.write_text("not a model")
     with pytest.raises(UserError, match="not a SentencePiece model"):
-        Vocabulary.load(file)
+        SentencePieceTokenizer.load(file)
 
 
 def test_the_toy_splits_share_no_sentence():

@@ -12,9 +12,9 @@ from scipy import special, stats
 
 from tests.support.configs import tiny
 from transformer.decoding.beam import Beam
-from transformer.decoding.likeliest import likeliest
 from transformer.decoding.sampling import Sample, reshape_distribution
-from transformer.decoding.search import Constraints, Dials, Rules
+from transformer.decoding.search import Constraints, SamplingParameters, SearchOptions
+from transformer.decoding.top_k import top_candidates
 
 VOCAB, LENGTH, EOS, BANNED = 4, 4, 1, (0,)
 
@@ -48,7 +48,7 @@ def constraints(limits, config, prefix=()):
         return jnp.asarray(np.array([value] * len(limits)))
 
     given = each(EOS), each([*prefix] + [0] * (LENGTH - len(prefix))), each(len(prefix)), each(config.min_tokens)
-    return Constraints(*given, jnp.array(limits), each(0), Dials.of(config, len(limits)))
+    return Constraints(*given, jnp.array(limits), each(0), each(0), SamplingParameters.of(config, len(limits)))
 
 
 def to_the_end(search, step, code=0):
@@ -63,7 +63,7 @@ def to_the_end(search, step, code=0):
 
 def search(tables, limits, config, count=1, prefix=()):
     of_prefixes = jnp.array([log_probability(table, prefix) for table in tables], jnp.float32)
-    start = Beam.start(Rules.of(config, EOS, BANNED, count), constraints(limits, config, prefix), of_prefixes)
+    start = Beam.start(SearchOptions.of(config, EOS, BANNED, count), constraints(limits, config, prefix), of_prefixes)
     found = to_the_end(start, stepper(tables), history(prefix) // (VOCAB + 1))
     return [
         [(tuple(tokens[:length]), score) for tokens, length, _, score in zip(*row, strict=True) if score > -np.inf]
@@ -141,7 +141,7 @@ def test_a_longer_hypothesis_wins_once_the_penalty_applies():
 def test_the_top_found_by_groups_is_the_sorted_one(size, k):
     logits, offsets = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in [(20, 2, size), (20, 2)])
     logits[0, 1, -1::-32] += 10  # Many in one group.
-    largest, beams, tokens = likeliest(jnp.asarray(logits), jnp.asarray(offsets), k)
+    largest, beams, tokens = top_candidates(jnp.asarray(logits), jnp.asarray(offsets), k)
     values = (logits + offsets[..., None]).reshape(20, -1)
     np.testing.assert_array_equal(beams * size + tokens, np.argsort(-values)[:, :k])
     np.testing.assert_array_equal(largest, -np.sort(-values)[:, :k])
@@ -169,8 +169,8 @@ def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
         settings(temperature=temperature, top_k=top_k, top_p=top_p),
         jax.random.split(jax.random.key(0), draws),
     )
-    rules = Rules.of(dataclasses.replace(config, strategy="sample"), EOS, BANNED)
-    found = to_the_end(Sample.start(rules, constraints([3] * draws, config), jnp.zeros(draws), keys), step)
+    options = SearchOptions.of(dataclasses.replace(config, strategy="sample"), EOS, BANNED)
+    found = to_the_end(Sample.start(options, constraints([3] * draws, config), jnp.zeros(draws), keys), step)
     samples = [tuple(tokens[:length].tolist()) for [tokens], [length] in zip(found.tokens, found.lengths, strict=True)]
     allowed = np.where(np.arange(VOCAB) == 0, -np.inf, table)
     expected = {
@@ -187,17 +187,17 @@ def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
 
 def test_samples_keep_the_bans_too():
     config = settings(strategy="sample", min_tokens=2, no_repeat_ngram=1, force_last=True)
-    keys, rules = jax.random.split(jax.random.key(0), 60), Rules.of(config, EOS, BANNED)
+    keys, options = jax.random.split(jax.random.key(0), 60), SearchOptions.of(config, EOS, BANNED)
     found = to_the_end(
-        Sample.start(rules, constraints([4] * 60, config), jnp.zeros(60), keys), stepper(random_tables(60))
+        Sample.start(options, constraints([4] * 60, config), jnp.zeros(60), keys), stepper(random_tables(60))
     )
     assert {tuple(tokens[:length]) for [tokens], [length] in zip(*found[:2], strict=True)} == {(2, 3, EOS), (3, 2, EOS)}
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Other compilers have other names for it.")
 def test_top_k_sampling_does_not_compile_to_a_sort_of_the_vocabulary():
-    dials = Dials.of(settings(), 2)
-    compiled = jax.jit(lambda log_p: reshape_distribution(log_p, 10, dials)).lower(jnp.zeros((2, 500))).compile()
+    parameters = SamplingParameters.of(settings(), 2)
+    compiled = jax.jit(lambda log_p: reshape_distribution(log_p, 10, parameters)).lower(jnp.zeros((2, 500))).compile()
     assert "TopK" in compiled.as_text()
 
 
@@ -205,6 +205,8 @@ def test_top_k_sampling_does_not_compile_to_a_sort_of_the_vocabulary():
 def test_the_nucleus_found_without_sorting_is_the_sorted_one(top_k, top_p):
     log_p = special.log_softmax(np.random.default_rng(0).normal(0, 3, (20, 500)), -1)
     ours = jax.nn.softmax(
-        reshape_distribution(jnp.asarray(log_p), top_k, Dials.of(settings(temperature=0.7, top_p=top_p), 20))
+        reshape_distribution(
+            jnp.asarray(log_p), top_k, SamplingParameters.of(settings(temperature=0.7, top_p=top_p), 20)
+        )
     )
     np.testing.assert_allclose(ours, [reshaped(row, 0.7, top_k, top_p) for row in log_p], atol=1e-5)

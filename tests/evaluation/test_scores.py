@@ -11,10 +11,9 @@ import sacrebleu
 from scipy import stats
 
 from tests.support.commands import call, refusal
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
-from transformer.decoding.mbr import expected_chrf
-from transformer.evaluation.chrf import pairwise_chrf
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
+from transformer.decoding.mbr import expected_chrf, pairwise_chrf
 from transformer.evaluation.metrics import OfSentences, scorer_of
 from transformer.evaluation.references import References
 from transformer.evaluation.significance import bootstrap

@@ -16,8 +16,9 @@ from scipy import stats
 import transformer
 from tests.support.browser import opened
 from tests.support.commands import call, refusal
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
+from tests.support.models import weights_of
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations
 from transformer.evaluation.significance import seed_p
@@ -73,7 +74,7 @@ def test_seeds_share_a_row_and_only_keys_that_differ_are_shown(comparison, runs,
     scores = [json.loads((runs / f"a{seed}/results.json").read_text())["valid"]["bleu"] for seed in range(3)]
     assert [base["score"], base["score_sd"]] == pytest.approx([np.mean(scores), np.std(scores, ddof=1)])
     assert (base["name"], base["seeds"], base["exceeds"]) == ("base", 3, None)
-    assert base["parameters"] == sum(array.size for array in translator.ensemble.parameters[0].values())
+    assert base["parameters"] == sum(array.size for array in weights_of(translator).values())
     assert worse["settings"] == {"model.dropout": 0.3, "model.norm": "pre", "model.options.note": AWKWARD}
     assert (worse["exceeds"], worse["published"]) == (["test set", "seeds"], {"bleu": 24.9})
     assert (same["p_test_set"], same["exceeds"]) == (1, [])  # The same translations as the baseline's.

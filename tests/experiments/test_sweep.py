@@ -5,6 +5,7 @@ import pytest
 import transformer
 from tests.support.commands import call, ended, job, losses, refusal, spawn, started, wait_until
 from tests.support.configs import sweep_file, tiny_config
+from tests.support.models import weights_of
 
 TWO = "trial('short') + trial('long', {'train.steps': 400, 'train.checkpoint_every': 100})"
 BROKEN = "trial('broken', {'model.attention': 'tests.support.own_modules:Missing'})"
@@ -63,7 +64,7 @@ def test_a_trial_starts_from_an_earlier_one_once_that_has_finished(tmp_path):
         transformer.sweep(config, tmp_path / "sweep", trials=[1])
     assert list(transformer.sweep(config, tmp_path / "sweep")) == ["parent,seed=1", "copy,seed=1"]
     copied, *parents = (
-        transformer.load(tmp_path / f"sweep/{name},seed=1", checkpoint=step).ensemble.parameters[0]["embedding.table"]
+        weights_of(transformer.load(tmp_path / f"sweep/{name},seed=1", checkpoint=step))["embedding.table"]
         for name, step in (("copy", "last"), ("parent", "4"), ("parent", "6"))
     )
     assert [bool((copied == parent).all()) for parent in parents] == [True, False]

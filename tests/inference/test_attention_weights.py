@@ -3,15 +3,14 @@ import pytest
 
 import transformer
 from tests.support.commands import call, refusal
+from tests.support.models import weights_of
 from transformer.inference.attention_weights import readable
 
 SOURCE = "The big dog sees a cat."
 
 
 def test_the_first_layers_weights_are_equation_1_on_the_saved_parameters(translator):
-    weights = {
-        name.removeprefix("encoder.layers.0."): np.asarray(v) for name, v in translator.ensemble.parameters[0].items()
-    }
+    weights = {name.removeprefix("encoder.layers.0."): np.asarray(v) for name, v in weights_of(translator).items()}
     tokens = [*translator.tokenizer.encode([SOURCE])[0], translator.tokenizer.eos]
     angles = np.arange(len(tokens))[:, None] / 10000 ** (np.arange(0, 32, 2) / 32)
     x = weights["embedding.table"][tokens] * 32**0.5 + np.stack([np.sin(angles), np.cos(angles)], -1).reshape(-1, 32)

@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from pathlib import Path
 
@@ -8,18 +7,23 @@ import pytest
 
 import transformer
 from tests.support.commands import call, refusal
-from tests.support.models import VARIANTS, log_probabilities, one_a_row, random_model, random_pairs
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
-from transformer.inference.ensemble import Ensemble
-from transformer.inference.export import export
-from transformer.inference.loading import local_mesh
+from tests.support.models import (
+    VARIANTS,
+    log_probabilities,
+    model_def_of,
+    one_a_row,
+    random_model,
+    random_pairs,
+    weights_of,
+    with_model,
+)
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
+from transformer.pretrained.ctranslate2_export import export
 
 
 def with_random_model(translator, **model):
-    blueprint, weights = random_model(translator.tokenizer.size, **model)
-    config = dataclasses.replace(translator.config, model=blueprint.config)
-    return dataclasses.replace(translator, config=config, ensemble=Ensemble((weights,), (blueprint,), local_mesh()))
+    return with_model(translator, *random_model(translator.tokenizer.size, **model))
 
 
 def test_the_docs_serving_code_gives_our_greedy_output(trained, translator, tmp_path, monkeypatch):
@@ -54,9 +58,9 @@ def test_the_docs_serving_code_gives_our_greedy_output(trained, translator, tmp_
 def test_ctranslate2_gives_our_log_probabilities(translator, tmp_path, model):
     random = with_random_model(translator, **model)
     export(random, tmp_path)
-    (blueprint,), (weights,) = random.ensemble.blueprints, random.ensemble.parameters
-    batch = one_a_row(random_pairs(blueprint, [(7, 7)]), 7)
-    expected = log_probabilities(blueprint, weights, batch)[0, np.arange(7), batch.labels[0]]
+    model_def, weights = model_def_of(random), weights_of(random)
+    batch = one_a_row(random_pairs(model_def, [(7, 7)]), 7)
+    expected = log_probabilities(model_def, weights, batch)[0, np.arange(7), batch.labels[0]]
     target = random.tokenizer.pieces(batch.labels[0].tolist())
     if batch.source is None:
         (scored,) = ctranslate2.Generator(str(tmp_path)).score_batch([["</s>", *target]])
@@ -71,6 +75,7 @@ def test_ctranslate2_gives_our_log_probabilities(translator, tmp_path, model):
     [
         ("rms-swiglu-grouped", "model.qk_norm"),
         ("rotary-additive", "model.attention"),
+        ("prefix-attention", "model.prefix_attention"),
         ("odd-shapes", "model.d_v"),
         ("own-attention", "model.attention"),
     ],

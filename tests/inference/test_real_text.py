@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import call, refusal
 from transformer.cli import streams
-from transformer.inference.sentences import join, split
+from transformer.inference.texts import join, split
 
 SENTENCES = ["The dog sees a cat.", "Today the king helps a man.", "A bird must find the cow."]
 

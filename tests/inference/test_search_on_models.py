@@ -10,11 +10,9 @@ import pytest
 from scipy import special, stats
 
 from tests.support.configs import tiny
-from tests.support.models import EOS, VARIANTS, log_probabilities, one_a_row, random_model
-from transformer.data.batch import TokenPairs
-from transformer.inference import pool, scoring
-from transformer.inference.ensemble import Ensemble
-from transformer.inference.loading import local_mesh
+from tests.support.models import EOS, VARIANTS, ensemble_of, examples_of, log_probabilities, one_a_row, random_model
+from transformer.console import warn_once
+from transformer.inference import engine, scoring
 from transformer.inference.requests import Request, Shape
 from transformer.inference.scheduler import search
 
@@ -31,11 +29,15 @@ class Case:
     """Models over four tokens, and the true probability of each step of each output of up to three."""
 
     def __init__(self, name, seeds=(0,), **changes):
-        blueprints, weights = zip(*(random_model(4, seed, **VARIANTS[name], **changes) for seed in seeds), strict=True)
-        self.ensemble = Ensemble(weights, blueprints, local_mesh())
-        self.sources = [[]] if name == "decoder-only" else [[2, EOS], [3, 3, 2, 3, EOS], [EOS]]
-        self.pairs = TokenPairs.of(*zip(*itertools.product(self.sources, map(list, OUTPUTS)), strict=True), EOS)
-        members = [log_probabilities(blueprints[0], one, one_a_row(self.pairs, 5)) for one in weights]
+        model_defs, weights = zip(*(random_model(4, seed, **VARIANTS[name], **changes) for seed in seeds), strict=True)
+        self.ensemble = ensemble_of(model_defs[0], *weights)
+        self.sources = [[2, EOS], [3, 3, 2, 3, EOS], [EOS]]
+        self.pairs = examples_of(*zip(*itertools.product(self.sources, map(list, OUTPUTS)), strict=True), EOS)
+        batch = one_a_row(self.pairs, 10, model_defs[0].config.has_encoder)
+        members = [log_probabilities(model_defs[0], one, batch) for one in weights]
+        # After a prompt, the outputs stand further along their rows.
+        places = np.argsort(~batch.target.is_target, axis=1, kind="stable")[:, :5, None]
+        members = [np.take_along_axis(np.asarray(one), places, axis=1) for one in members]
         self.steps = special.logsumexp(members, axis=0, b=1 / len(seeds)).reshape(len(self.sources), len(OUTPUTS), 5, 4)
         self.truth = [
             {o: steps[range(len(o)), o].sum() for o, steps in zip(OUTPUTS, rows, strict=True)} for rows in self.steps
@@ -61,7 +63,7 @@ def assert_exhaustive(case, penalty, prefix=()):
         np.testing.assert_allclose([one[1:] for one in found], [(truth[o], scores[o]) for o in best], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", variants(quick=["paper", "decoder-only", "rms-swiglu-grouped"]))
+@pytest.mark.parametrize("name", variants(quick=["paper", "prefix-attention", "rms-swiglu-grouped"]))
 @pytest.mark.parametrize("penalty", ["gnmt", pytest.param("power", marks=pytest.mark.slow)])
 def test_a_wide_beam_equals_exhaustive_search(name, penalty):
     assert_exhaustive(Case(name), penalty)
@@ -70,10 +72,9 @@ def test_a_wide_beam_equals_exhaustive_search(name, penalty):
 @pytest.mark.slow
 def test_a_wide_model_laid_out_for_thin_products_is_the_same_model():
     case = Case("paper", d_model=256)
-    (blueprint,), (weights,) = case.ensemble.blueprints, case.ensemble.parameters
-    case.ensemble = Ensemble.laid_out([dict(weights)], [blueprint], local_mesh())
-    assert case.ensemble.blueprints[0].config.thin_products == (jax.default_backend() == "cpu")
-    jax.tree.map(np.testing.assert_array_equal, case.ensemble.parameters[0], weights)
+    _, weights = random_model(4, d_model=256, norm="post")
+    assert case.ensemble.is_thin(case.ensemble.graphs[0]) == (jax.default_backend() == "cpu")
+    jax.tree.map(np.testing.assert_array_equal, case.ensemble.states[0], weights)
     assert_exhaustive(case, "gnmt", prefix=(3,))
 
 
@@ -122,9 +123,9 @@ def test_one_program_serves_every_alpha_temperature_and_top_p():
         ({"strategy": "sample"}, {"strategy": "sample", "temperature": 0.5, "top_p": 0.7}),
     ]:
         case.search(**first)
-        programs = pool.start._cache_size(), pool.advance._cache_size()
+        programs = engine.start._cache_size(), engine.advance._cache_size()
         case.search(**second)
-        assert (pool.start._cache_size(), pool.advance._cache_size()) == programs
+        assert (engine.start._cache_size(), engine.advance._cache_size()) == programs
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,17 @@ def test_sharing_rows_and_running_out_of_cache_change_no_result(settings, monkey
         assert sum(done) == len(requests)
         return [(best.tokens, pytest.approx(best.score, abs=1e-4)) for (best,) in hypotheses]
 
-    all_at_once, shapes, shape_of, resized = found(64), set(), Shape.of, pool.resized
-    monkeypatch.setattr(Shape, "of", lambda *given: shape_of(*given)._replace(cells=8))
-    monkeypatch.setattr(pool, "resized", lambda *given: shapes.add(given[-2:]) or resized(*given))
+    all_at_once, shapes, shape_of, resized = found(64), set(), Shape.of, engine.resized
+    monkeypatch.setattr(Shape, "of", lambda *given: shape_of(*given)._replace(slots=8))
+    monkeypatch.setattr(engine, "resized", lambda *given: shapes.add(given[-2:]) or resized(*given))
     assert found(4) == all_at_once
     assert {width for width, _ in shapes} == {16, 32}
-    assert {cells for _, cells in shapes} >= {8, 16}
+    assert {slots for _, slots in shapes} >= {8, 16}
+
+
+@pytest.mark.parametrize("name", ["paper", pytest.param("prefix-attention", marks=pytest.mark.slow)])
+def test_a_causal_layer_that_the_cache_cannot_serve_is_searched_exactly(name, capsys):
+    warn_once.cache_clear()
+    case = Case(name, decoder_layer="tests.support.own_modules:TokenShift")
+    assert_exhaustive(case, "gnmt", prefix=(3,))
+    assert "reads each whole output again" in capsys.readouterr().err

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import numpy as np
@@ -6,12 +5,17 @@ import pytest
 import sacrebleu
 
 import transformer
-from tests.support.models import log_probabilities, one_a_row, random_model
-from transformer.data.batch import TokenPairs
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
-from transformer.inference.ensemble import Ensemble
-from transformer.inference.loading import local_mesh
+from tests.support.models import (
+    examples_of,
+    log_probabilities,
+    model_def_of,
+    one_a_row,
+    random_model,
+    weights_of,
+    with_model,
+)
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 
 PAIRS = read_toy("test", Languages("en", "de"))[:16]
 SOURCES = [source for source, _ in PAIRS]
@@ -58,14 +62,14 @@ def test_a_line_break_in_the_output_becomes_a_space(translator):
 def test_a_long_line_is_cut_with_a_warning_that_names_it(translator, capsys):
     scores = translator.evaluate([*PAIRS[:15], ("the dog " * 500, "der Hund " * 500)])
     assert (scores["sentences"], math.isfinite(scores["perplexity"])) == (16, True)
-    assert "line 16: the source has 1,001 pieces, and is cut to data.max_length=32" in capsys.readouterr().err
+    assert "line 16: the source has 1,001 tokens, and is cut to data.max_length=32" in capsys.readouterr().err
 
 
 def test_perplexity_is_unsmoothed_and_of_each_piece(translator):
-    ensemble, eos = translator.ensemble, translator.tokenizer.eos
+    eos = translator.tokenizer.eos
     sides = ([[*ids, eos] for ids in translator.tokenizer.encode(side)] for side in zip(*PAIRS, strict=True))
-    batch = one_a_row(TokenPairs.of(*sides, eos), 32)
-    log_p = np.asarray(log_probabilities(ensemble.blueprints[0], ensemble.parameters[0], batch))
+    batch = one_a_row(examples_of(*sides, eos), 32)
+    log_p = np.asarray(log_probabilities(model_def_of(translator), weights_of(translator), batch))
     mean = np.take_along_axis(log_p, batch.labels[..., None], -1)[batch.target.segments > 0].mean()
     assert translator.evaluate(PAIRS)["perplexity"] == pytest.approx(math.exp(-mean), rel=1e-5)
 
@@ -87,15 +91,15 @@ def test_mbr_picks_the_sample_with_the_best_mean_chrf(translator):
 
 @pytest.mark.parametrize(("positions", "lengths"), [("learned", [32, 32]), ("sinusoidal", [42, 44])])
 def test_each_sentence_has_its_own_limit_and_a_learned_table_ends(translator, positions, lengths):
-    blueprint, weights = random_model(translator.tokenizer.size, positions=positions)
+    model_def, weights = random_model(translator.tokenizer.size, positions=positions)
     weights["embedding.table"] = weights["embedding.table"].at[translator.tokenizer.eos].set(0)  # Never the likeliest.
-    untrained = dataclasses.replace(translator, ensemble=Ensemble((weights,), (blueprint,), local_mesh()))
+    untrained = with_model(translator, model_def, weights)
     found = untrained.nbest(["the", "the the the"], 1, beam_size=1, max_extra_length=40)
     assert [len(best.pieces) for [best] in found] == lengths
 
 
 def test_an_ensemble_needs_one_vocabulary(trained, language_model):
-    assert len(transformer.load([trained, trained]).ensemble.parameters) == 2
+    assert len(transformer.load([trained, trained]).live.ensemble.states) == 2
     with pytest.raises(transformer.UserError, match="different vocabularies"):
         transformer.load([trained, language_model])
 

@@ -41,7 +41,7 @@ def test_the_kernel_equals_the_plain_function_with_its_gradients(causal):
     def with_gradients(function):
         return jax.jit(lambda *qkv: (function(*qkv), jax.grad(lambda x: jnp.sin(function(*x)[0]).sum())(qkv)))(q, k, v)
 
-    tuned = with_gradients(lambda *qkv: attend(*qkv, mask, 1 / 3, lambda weights: weights))
+    tuned = with_gradients(lambda *qkv: attend(*qkv, mask.dense(), None, 1 / 3, lambda weights: weights))
     plain = with_gradients(lambda *qkv: scaled_dot_product_attention(*qkv, mask.dense()))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), tuned, plain)
     assert not tuned[0][0][1].any()

@@ -110,7 +110,7 @@ def test_scoring(activations, stage):
 
 
 KERNELS = {
-    "attend": lambda *inputs: attend(*inputs, lambda weights: weights)[0],
+    "attend": lambda q, k, v, mask, scale: attend(q, k, v, mask.dense(), None, scale, lambda weights: weights)[0],
     # On other devices than their own, these two run in JAX's interpreter and as JAX's reference.
     "splash": functools.partial(attend_fused, functools.partial(splash, interpret=jax.default_backend() != "tpu")),
     "cudnn": functools.partial(attend_fused, functools.partial(cudnn, implementation="xla")),

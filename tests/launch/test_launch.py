@@ -14,7 +14,8 @@ import pytest
 
 from tests.support.commands import call, ended, losses, refusal, spawn, started, wait_until
 from tests.support.configs import sweep_file, tiny_flags
-from transformer.config.loading import load_config, shipped_configs
+from transformer import load_config
+from transformer.config.loading import shipped_configs
 from transformer.errors import UserError
 
 AWKWARD = "a b 'c' \"d\" $(touch hacked) `touch hacked` ${HOME} 100%j {x}\nEND_OF_SCRIPT"

@@ -9,8 +9,7 @@ from flax import nnx
 
 import transformer
 from tests.support.configs import tiny_config
-from tests.support.models import empty_cache
-from transformer.model.incremental import decode_step
+from tests.support.models import decode_step, empty_cache
 
 
 def test_the_module_takes_lists_of_ids_and_decoding_leaves_it_as_it_was():

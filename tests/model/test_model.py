@@ -9,15 +9,25 @@ from flax import nnx
 import transformer
 from tests.support import equations
 from tests.support.configs import tiny
-from tests.support.models import VARIANTS, empty_cache, log_probabilities, one_a_row, random_model, random_pairs
+from tests.support.models import (
+    VARIANTS,
+    decode_step,
+    empty_cache,
+    in_training,
+    initial_parameters,
+    log_probabilities,
+    one_a_row,
+    packed,
+    random_model,
+    random_pairs,
+    with_config,
+)
 from transformer.config.resolving import resolve
 from transformer.config.trials import expand
-from transformer.model.blueprint import Blueprint, Draw
-from transformer.model.incremental import decode_step
-from transformer.model.positions import sinusoids
-from transformer.model.variants import lora
-from transformer.model.variants.attentions import Additive, UnscaledDotProduct
-from transformer.model.variants.positions import rotate
+from transformer.model.attention import AdditiveAttention, DotProductAttention
+from transformer.model.lora import without_lora
+from transformer.model.positions import rotate, sinusoids
+from transformer.model.state import ModelDef
 
 LENGTHS = [(3, 5), (6, 2), (2, 4)]
 OWN_LAYERS = {
@@ -28,9 +38,9 @@ OWN_LAYERS = {
 
 @pytest.fixture(scope="module", params=[*VARIANTS.values(), OWN_LAYERS], ids=[*VARIANTS, "own-layers"])
 def case(request):
-    blueprint, parameters = random_model(num_decoder_layers=2, **request.param)
-    pairs = random_pairs(blueprint, LENGTHS)
-    return blueprint, parameters, pairs, np.asarray(log_probabilities(blueprint, parameters, one_a_row(pairs, 12)))
+    model_def, parameters = random_model(num_decoder_layers=2, **request.param)
+    pairs = random_pairs(model_def, LENGTHS)
+    return model_def, parameters, pairs, np.asarray(log_probabilities(model_def, parameters, one_a_row(pairs, 12)))
 
 
 def count_parameters(name):
@@ -38,7 +48,7 @@ def count_parameters(name):
 
 
 def parameters_of(config):
-    shapes = jax.eval_shape(Blueprint.of(config, config.data.vocab_size).initial_parameters)
+    shapes = jax.eval_shape(lambda: initial_parameters(ModelDef.of(config, config.data.vocab_size)))
     return sum(array.size for array in shapes.values())
 
 
@@ -50,7 +60,9 @@ def test_parameter_counts(name, count):
     assert count_parameters(name) == count
 
 
-@pytest.mark.parametrize(("name", "budget"), [("multi30k", 2_300_000), ("multi30k:record", 3_000_000)])
+@pytest.mark.parametrize(
+    ("name", "budget"), [("multi30k", 2_300_000), ("multi30k:decoder-only", 2_283_128), ("multi30k:record", 3_000_000)]
+)
 def test_a_multi30k_recipe_is_within_its_budget_of_parameters(name, budget):
     assert count_parameters(name) <= budget
 
@@ -60,51 +72,51 @@ def test_each_method_has_the_baselines_slots_and_within_a_hundredth_its_paramete
     sizes = []
     for one in expand(transformer.load_config("methods")):
         config = resolve(one.config)
-        sizes.append((config.slots * config.train.steps, parameters_of(config)))
+        sizes.append((config.padded_tokens * config.train.steps, parameters_of(config)))
     assert {slots for slots, _ in sizes} == {3_993_600}
     assert all(count == pytest.approx(sizes[0][1], rel=0.01) for _, count in sizes)
 
 
 def test_the_gain_narrows_xaviers_range_for_queries_keys_and_values_alone():
-    parameters = Blueprint.of(tiny(model__d_model=64, model__qkv_gain=0.5), 11).initial_parameters()
+    parameters = initial_parameters(ModelDef.of(tiny(model__d_model=64, model__qkv_gain=0.5), 11))
     for name, kernel in ((name, array) for name, array in parameters.items() if name.endswith(".kernel")):
         gain = 0.5 if name.split(".")[-2] in ("query", "key", "value") else 1
         assert np.abs(kernel).max() == pytest.approx(gain * math.sqrt(6 / sum(kernel.shape)), rel=0.01), name
 
 
 def test_packed_rows_equal_the_sentences_alone(case):
-    blueprint, parameters, pairs, alone = case
-    packed = pairs.batch(np.arange(3), np.zeros(3, int), (3, 12))
+    model_def, parameters, pairs, alone = case
+    together = packed(pairs, [0, 0, 0], 3, 12)
     expected = np.concatenate([alone[row, :length] for row, (_, length) in enumerate(LENGTHS)])
-    np.testing.assert_allclose(log_probabilities(blueprint, parameters, packed)[0, :11], expected, atol=2e-5)
+    np.testing.assert_allclose(log_probabilities(model_def, parameters, together)[0, :11], expected, atol=2e-5)
 
 
 def test_no_output_depends_on_padding_or_on_a_later_token(case):
-    blueprint, parameters, pairs, alone = case
+    model_def, parameters, pairs, alone = case
     batch = one_a_row(pairs, 12)
     is_untouched = (batch.target.segments > 0) & (batch.target.positions < 3)
     target = batch.target._replace(tokens=np.where(is_untouched, batch.target.tokens, (batch.target.tokens + 1) % 11))
     source = batch.source and batch.source._replace(tokens=np.where(batch.source.segments, batch.source.tokens, 7))
-    changed = np.asarray(log_probabilities(blueprint, parameters, batch._replace(source=source, target=target)))
+    changed = np.asarray(log_probabilities(model_def, parameters, batch._replace(source=source, target=target)))
     np.testing.assert_array_equal(changed[is_untouched], alone[is_untouched])
     assert not np.allclose(changed[0, 3], alone[0, 3])
 
 
 def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
-    blueprint, parameters, pairs, alone = case
+    model_def, parameters, pairs, alone = case
     batch = one_a_row(pairs, 12)
 
     @jax.jit
     def cached(parameters, batch):
-        # Five steps of two beams fit in seven cells only if those of abandoned hypotheses are used again.
-        start = empty_cache(blueprint.bind(parameters), batch.source, 3, 2, 7)
+        # Five steps of two beams fit in seven slots only if those of abandoned hypotheses are used again.
+        start = empty_cache(model_def.merge(parameters), batch.source, 3, 2, 7)
 
         def advance(state, position):
             # The true sentence hops between the two beams, and a wrong token takes the other.
             is_true = jnp.arange(2) == position % 2
             tokens = jnp.where(is_true, batch.target.tokens[:, position, None], 4)
             parents, positions = jnp.full((3, 2), (position + 1) % 2), jnp.full(3, position)
-            output, state = decode_step(blueprint.bind(parameters), state, tokens, parents, positions)
+            output, state = decode_step(model_def.merge(parameters), state, tokens, parents, positions)
             return state, jax.nn.log_softmax(output[:, position % 2])
 
         return jax.lax.scan(advance, start, jnp.arange(5))[1].swapaxes(0, 1)
@@ -133,29 +145,29 @@ def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
     ids=str,
 )
 def test_a_variant_equals_its_equation(model):
-    blueprint, parameters = random_model(**model)
-    batch = one_a_row(random_pairs(blueprint, [(12, 12), (6, 2)]), 12)
-    expected = jax.jit(lambda weights: equations.Model(blueprint.config, weights).logits(batch))(parameters)
+    model_def, parameters = random_model(**model)
+    batch = one_a_row(random_pairs(model_def, [(12, 12), (6, 2)]), 12)
+    expected = jax.jit(lambda weights: equations.Model(model_def.config, weights).logits(batch))(parameters)
     is_real = batch.target.segments > 0
-    ours = log_probabilities(blueprint, parameters, batch)
+    ours = log_probabilities(model_def, parameters, batch)
     np.testing.assert_allclose(ours[is_real], jax.nn.log_softmax(expected)[is_real], atol=3e-5)
 
 
 def test_shared_heads_make_a_smaller_cache():
     def cached_values(**model):
-        blueprint, parameters = random_model(num_heads=4, **model)
-        source = one_a_row(random_pairs(blueprint, LENGTHS), 12).source
-        cache = jax.eval_shape(lambda source: empty_cache(blueprint.bind(parameters), source, 3, 2, 7), source)
+        model_def, parameters = random_model(num_heads=4, **model)
+        source = one_a_row(random_pairs(model_def, LENGTHS), 12).source
+        cache = jax.eval_shape(lambda source: empty_cache(model_def.merge(parameters), source, 3, 2, 7), source)
         return sum(array.size for array in jax.tree.leaves((cache.of_source, cache.of_target)))
 
     assert cached_values() == 4 * cached_values(num_kv_heads=1) == 3 * (12 + 7) * 2 * 16
 
 
 def test_merged_lora_is_the_same_function():
-    blueprint, parameters = random_model(lora_rank=2, gated=True)
-    batch = one_a_row(random_pairs(blueprint, LENGTHS), 12)
-    merged = log_probabilities(blueprint.with_config(lora_rank=0), lora.merged(parameters), batch)
-    np.testing.assert_allclose(merged, log_probabilities(blueprint, parameters, batch), atol=2e-5)
+    model_def, parameters = random_model(lora_rank=2, gated=True)
+    batch = one_a_row(random_pairs(model_def, LENGTHS), 12)
+    merged = log_probabilities(with_config(model_def, lora_rank=0), without_lora(parameters), batch)
+    np.testing.assert_allclose(merged, log_probabilities(model_def, parameters, batch), atol=2e-5)
 
 
 @pytest.mark.parametrize("depth", [8, 7, 1])
@@ -181,8 +193,8 @@ def test_rotary_scores_depend_only_on_distance():
 def test_other_scores_follow_their_equations(kind):
     q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 2, 4, 8))
     ones, positions = jnp.ones((1, 4), int), jnp.arange(4)[None]
-    module = UnscaledDotProduct if kind == "dot" else Additive
-    attention = module(tiny(model__attention=kind).model, "encoder", rngs=nnx.Rngs(0))
+    module = DotProductAttention if kind == "dot" else AdditiveAttention
+    attention = module(tiny(model__attention=kind).model, rngs=nnx.Rngs(0))
     output, _ = attention(q, k, v, transformer.Mask(ones, ones, positions, positions), positions, positions)
     for head, query in [(0, 1), (1, 3)]:
         one, keys = q[0, head, query], k[0, head]
@@ -192,20 +204,22 @@ def test_other_scores_follow_their_equations(kind):
 
 @pytest.mark.parametrize("rates", [{"dropout": 0.3}, {"dropout": 0, "attention_dropout": 0.3}])
 def test_dropout_follows_the_key(rates):
-    blueprint, parameters = random_model(**rates)
-    batch = one_a_row(random_pairs(blueprint, LENGTHS), 12)
-    forward = jax.jit(lambda key, batch: blueprint.bind(parameters, Draw(key))(batch.source, batch.target))
+    model_def, parameters = random_model(**rates)
+    batch = one_a_row(random_pairs(model_def, LENGTHS), 12)
+    forward = jax.jit(lambda key, batch: in_training(model_def, parameters, key)(batch.source, batch.target))
     first, again, second = (forward(jax.random.key(seed), batch) for seed in (0, 0, 1))
     np.testing.assert_array_equal(first, again)
     assert not np.allclose(first, second, atol=1e-2)
 
 
 def test_token_dropout_leaves_a_token_whole_or_only_its_position():
-    blueprint, parameters = random_model(dropout=0, token_dropout=0.25)
+    model_def, parameters = random_model(dropout=0, token_dropout=0.25)
     tokens, positions = jax.random.randint(jax.random.key(0), (2, 200, 20), 0, 11)
     text = transformer.Sequences(tokens, positions, jnp.ones_like(tokens))
     embed = jax.jit(
-        lambda key: blueprint.bind(parameters, None if key is None else Draw(key)).embedding(text, "target")
+        lambda key: (model_def.merge(parameters) if key is None else in_training(model_def, parameters, key)).embedding(
+            text, "target"
+        )
     )
     whole = np.asarray(parameters["embedding.table"])[tokens] * 4 + sinusoids(positions, 16)
     np.testing.assert_allclose(embed(None), whole, atol=1e-5)
@@ -218,11 +232,11 @@ def test_token_dropout_leaves_a_token_whole_or_only_its_position():
 
 
 def test_bfloat16_computes_in_bfloat16_and_stays_close():
-    blueprint, parameters = random_model()
-    batch, low = one_a_row(random_pairs(blueprint, LENGTHS), 12), blueprint.with_config(dtype="bfloat16")
-    assert jax.eval_shape(lambda b: low.bind(parameters)(b.source, b.target), batch).dtype == jnp.bfloat16
-    assert {array.dtype for array in jax.eval_shape(low.initial_parameters).values()} == {np.dtype("float32")}
-    np.testing.assert_allclose(*(log_probabilities(one, parameters, batch) for one in (low, blueprint)), atol=0.15)
+    model_def, parameters = random_model()
+    batch, low = one_a_row(random_pairs(model_def, LENGTHS), 12), with_config(model_def, dtype="bfloat16")
+    assert jax.eval_shape(lambda b: low.merge(parameters)(b.source, b.target), batch).dtype == jnp.bfloat16
+    assert {array.dtype for array in jax.eval_shape(lambda: initial_parameters(low)).values()} == {np.dtype("float32")}
+    np.testing.assert_allclose(*(log_probabilities(one, parameters, batch) for one in (low, model_def)), atol=0.15)
 
 
 @pytest.mark.parametrize(("name", "message"), [("nowhere:Thing", "PYTHONPATH"), ("math:pi", "flax.nnx.Module")])

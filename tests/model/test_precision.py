@@ -8,8 +8,7 @@ import pytest
 
 import transformer
 from tests.support.configs import tiny
-from tests.support.models import empty_cache, one_a_row, random_model, random_pairs
-from transformer.model.incremental import decode_step
+from tests.support.models import decode_step, empty_cache, one_a_row, random_model, random_pairs
 from transformer.sharding.mesh import make_mesh
 from transformer.training.step import TrainStep
 
@@ -39,12 +38,12 @@ def test_bfloat16_and_a_users_own_setting_are_left_alone():
 
 
 def test_float32_decoding_and_equation_1_ask_for_float32_products():
-    blueprint, parameters = random_model(attention=OWN, dtype="float32")
+    model_def, parameters = random_model(attention=OWN, dtype="float32")
 
     def decode(parameters, source):
-        model, ones = blueprint.bind(parameters), np.ones((1, 1), np.int32)
+        model, ones = model_def.merge(parameters), np.ones((1, 1), np.int32)
         return decode_step(model, empty_cache(model, source, 1, 1, 4), *jax.device_put((ones, 0 * ones, ones[0])))
 
-    source = one_a_row(random_pairs(blueprint, [(3, 5)]), 8).source
+    source = one_a_row(random_pairs(model_def, [(3, 5)]), 8).source
     assert precisions(jax.jit(decode).lower(parameters, source)) == {"HIGHEST"}
     assert precisions(jax.jit(transformer.scaled_dot_product_attention).lower(*np.ones((3, 2, 2)))) == {"HIGHEST"}

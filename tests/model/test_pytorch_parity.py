@@ -18,16 +18,16 @@ CASES = {
 
 
 def model_and_batch(case):
-    blueprint, parameters = random_model(num_encoder_layers=2, num_decoder_layers=2, **CASES[case])
-    return blueprint, parameters, one_a_row(random_pairs(blueprint, [(3, 5), (8, 2), (5, 8)]), 8)
+    model_def, parameters = random_model(num_encoder_layers=2, num_decoder_layers=2, **CASES[case])
+    return model_def, parameters, one_a_row(random_pairs(model_def, [(3, 5), (8, 2), (5, 8)]), 8)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_loss_and_gradients_match_pytorch(case):
-    blueprint, parameters, batch = model_and_batch(case)
+    model_def, parameters, batch = model_and_batch(case)
 
     def ours(parameters, batch):
-        model = blueprint.bind(parameters)
+        model = model_def.merge(parameters)
         logits = model.head(model(batch.source, batch.target))
         return cross_entropy(model, batch, 0.1).total, logits
 

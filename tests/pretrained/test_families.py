@@ -14,9 +14,9 @@ from tests.support.commands import call, losses, refusal
 from tests.support.models import VARIANTS, random_model
 from tests.support.published import CONFIGS, PAIRS, RECORDED, SOURCES, TARGETS, random_tensors, write_model
 from transformer.data.batch import Sequences
-from transformer.data.published_tokenizer import open_tokenizer
-from transformer.pretrained.families import family_of
-from transformer.pretrained.own_vocabulary import as_their_tokenizer
+from transformer.pretrained.families.registry import family_of
+from transformer.pretrained.tokenizer_export import as_their_tokenizer
+from transformer.tokenizers.huggingface import open_tokenizer
 
 CODES = {
     "mbart": ("en_XX", "fr_XX"),
@@ -36,7 +36,7 @@ def packed_and_padded(sentences):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_equal_transformers_with_packing_and_with_padding(name, published):
-    ensemble = transformer.load(published(name).workdir).ensemble
+    ensemble = transformer.load(published(name).workdir).live.ensemble
     source, target = None if name == "gpt2" else packed_and_padded(SOURCES), packed_and_padded(TARGETS)
     logits = jax.jit(lambda ensemble: [model.head(model(source, target)) for model in ensemble.models()])(ensemble)[0]
     expected = np.tile(np.load(RECORDED)[f"{name}.logits"], (2, 1))
@@ -164,7 +164,7 @@ def test_an_imported_model_is_fine_tuned_with_its_prefix_compared_and_exported(p
 
 
 def test_our_vocabulary_cuts_text_alike_in_transformers(translator):
-    theirs = as_their_tokenizer(translator.tokenizer, 64, has_source=True)
+    theirs = as_their_tokenizer(translator.tokenizer, translator.config)
     texts = [*(text for pair in PAIRS for text in pair), "  Zwei  Räume ", "日本 😀\t</s>"]
     assert theirs(texts)["input_ids"] == translator.tokenizer.framed(texts, "source")
     assert theirs.batch_decode(theirs(texts)["input_ids"], skip_special_tokens=True) == texts

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 
 import transformer
 from tests.support.commands import refusal
+from tests.support.models import weights_of
 from tests.support.published import random_tensors, write_model
 from transformer.console import log
 from transformer.runs.workdir import Workdir
@@ -27,7 +28,7 @@ def folder(published, tmp_path):
 
 
 def parameters(workdir):
-    return transformer.load(workdir).ensemble.parameters[0]
+    return weights_of(transformer.load(workdir))
 
 
 def change_config(folder, **changes):

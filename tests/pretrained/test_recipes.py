@@ -9,8 +9,7 @@ import pytest
 import transformer
 from tests.support.commands import call
 from transformer.data.prepare import prepare
-from transformer.runs.inheritance import given_tokenizer
-from transformer.runs.run_config import settle
+from transformer.runs.run_config import given_tokenizer, settle
 
 
 @pytest.mark.slow
@@ -41,11 +40,11 @@ def test_an_imported_model_is_told_each_direction_by_its_own_tokens(published, f
     config = settle(
         transformer.load_config("finetune", keys | {"data.directions": "en-de,de-en", "data.truncate": True})
     )
-    data, model = prepare(config.data, given_tokenizer(config)), transformer.load(published(family).workdir)
-    pairs = data.variants[0].pairs
+    data, model = prepare(config, given_tokenizer(config)), transformer.load(published(family).workdir)
+    pairs = data.variants[0].examples
     for index, languages in ((0, ("en", "de")), (200, ("de", "en"))):
         directed = model.directed(*languages).tokenizer
-        batch = pairs.batch(*(np.array([n]) for n in (index, 0)), (1, config.data.max_length))
+        batch = pairs.batch(*(np.array([n]) for n in (index, 0)), 1, config.row_lengths)
         assert batch.target.tokens[0, 0] == directed.start
         assert directed.languages[directed.codes["target"]] in batch.target.tokens
         assert directed.languages[directed.codes["source"]] in batch.source.tokens

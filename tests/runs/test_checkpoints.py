@@ -9,12 +9,13 @@ import pytest
 import transformer
 from tests.support.commands import PROGRAM, call, losses, refusal
 from tests.support.configs import tiny_config, tiny_flags
-from transformer.config.schema import FORMAT_VERSION
+from tests.support.models import weights_of
 from transformer.runs.checkpoints import Checkpoints
+from transformer.runs.migrations import FORMAT_VERSION
 
 
 def weights(workdir, checkpoint, **options):
-    return jax.device_get(transformer.load(workdir, checkpoint=checkpoint, **options).ensemble.parameters[0])
+    return jax.device_get(weights_of(transformer.load(workdir, checkpoint=checkpoint, **options)))
 
 
 @pytest.fixture(scope="module")

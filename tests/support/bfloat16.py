@@ -10,12 +10,12 @@ import numpy as np
 
 import transformer
 from tests.support import equations
+from tests.support.models import initial_parameters, weights_of
 from transformer.data.loader import Loader
 from transformer.data.prepare import prepare
-from transformer.model.blueprint import Blueprint
+from transformer.model.state import ModelDef
 from transformer.sharding.mesh import make_mesh
-from transformer.training.optimizer import make_optimizer
-from transformer.training.schedule import make_schedule
+from transformer.training.optimizer import make_optimizer, make_schedule
 from transformer.training.step import TrainStep
 
 
@@ -31,10 +31,10 @@ def in_float64(arrays):
 def stages(workdir):
     """The run's config, a loader of its text, and its weights as they were at the start and at the end."""
     run = transformer.load(workdir, checkpoint="last")
-    data = prepare(run.config.data, run.tokenizer)
+    data = prepare(run.config, run.tokenizer)
     loader = Loader.of(data.variants, run.config)
-    weights = {"random": Blueprint.of(run.config, run.tokenizer.size).initial_parameters()}
-    return run.config, loader, jax.device_get(weights | {"trained": run.ensemble.parameters[0]})
+    weights = {"random": initial_parameters(ModelDef.of(run.config, run.tokenizer.size))}
+    return run.config, loader, jax.device_get(weights | {"trained": weights_of(run)})
 
 
 def changed(config, **groups):

@@ -94,8 +94,8 @@ class Model:
         q, k, v = self.heads(name, x, x if memory is None else memory)
         is_causal, bias = name.startswith("decoder") and memory is None, 0
         if self.config.qk_norm:
-            q = rms_norm(q, self.weights[f"{name}.adjust.query_norm.scale"])
-            k = rms_norm(k, self.weights[f"{name}.adjust.key_norm.scale"])
+            q = rms_norm(q, self.weights[f"{name}.query_norm.scale"])
+            k = rms_norm(k, self.weights[f"{name}.key_norm.scale"])
         if self.config.positions == "relative" and memory is None:
             settings, places = (
                 (is_causal, self.config.relative_buckets, self.config.relative_distance),

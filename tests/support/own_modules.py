@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import transformer
@@ -23,16 +24,17 @@ class RelativeAttention(nnx.Module):
 
 
 class GatedEncoderLayer(transformer.EncoderLayer):
-    """Holds a parameter, a constant and Flax's own dropout."""
+    """Holds a parameter, a constant, a closure and Flax's own dropout."""
 
     def __init__(self, config, *, rngs):
         super().__init__(config, rngs=rngs)
         self.gate = nnx.Param(jnp.zeros(config.d_model))
         self.ramp = jnp.linspace(0.5, 1.5, config.d_model)
+        self.opening = lambda: jax.nn.sigmoid(self.gate[...]) * self.ramp
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
 
     def __call__(self, x, mask):
-        return x + self.dropout(super().__call__(x, mask)) * jax.nn.sigmoid(self.gate[...]) * self.ramp
+        return x + self.dropout(super().__call__(x, mask)) * self.opening()
 
 
 class ParallelDecoderLayer(nnx.Module):
@@ -66,3 +68,53 @@ class NoisyLayer(transformer.EncoderLayer):
 
 
 DRAWS = []
+
+
+class Mixing(transformer.DecoderLayer):
+    """Adds what `others` takes from other positions, through a gate that starts shut."""
+
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.gate = nnx.Param(jnp.zeros(config.d_model))
+        self.deterministic = False
+
+    def __call__(self, x, mask, memory, memory_mask):
+        return super().__call__(x + self.gate[...] * self.others(x, mask), mask, memory, memory_mask)
+
+
+class TokenShift(Mixing):
+    """Causal, and true to each example, but beyond the KV cache."""
+
+    def others(self, x, mask):
+        return jnp.roll(x, 1, axis=1) * (mask.query_positions > 0)[..., None]
+
+
+class SeesTheFuture(Mixing):
+    def others(self, x, mask):
+        return jnp.roll(x, -1, axis=1)
+
+
+class SeesTheFutureInTraining(Mixing):
+    def others(self, x, mask):
+        return 0 if self.deterministic else jnp.roll(x, -1, axis=1)
+
+
+class SeesTheExampleBefore(Mixing):
+    def others(self, x, mask):
+        return jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1]
+
+
+class PoolsTheRow(transformer.EncoderLayer):
+    def __call__(self, x, mask):
+        return super().__call__(x * jax.nn.sigmoid(x.mean(axis=1, keepdims=True)), mask)
+
+
+class AttendsTwice(transformer.DecoderLayer):
+    """Shares its weights between two passes, and indexes with a NumPy mask."""
+
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.is_kept = np.ones(config.d_model, bool)
+
+    def __call__(self, x, *context):
+        return super().__call__(super().__call__(x, *context)[..., self.is_kept], *context)

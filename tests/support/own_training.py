@@ -127,6 +127,24 @@ def gives_nothing(*arguments):
     pass
 
 
+def there_and_back(record, tokenizer, rng, options):
+    source, target = tokenizer.framed([record["source"], record["target"]], "target")
+    yield transformer.Example(source, target, [0] + [1] * (len(target) - 1), {"ids": target})
+    yield transformer.Example(target, source, options["back"], {"ids": source})
+
+
+def gives_text(record, tokenizer, rng, options):
+    return [transformer.Example(record["source"], record["target"])]
+
+
+def gives_few_weights(record, tokenizer, rng, options):
+    return [transformer.Example([5], [6, 7, 8], [1, 1])]
+
+
+def gives_no_source(record, tokenizer, rng, options):
+    return [transformer.Example([], [6])]
+
+
 def copied_words(hypotheses, references, sources):
     return [len(set(one.split()) & set(source.split())) for one, source in zip(hypotheses, sources, strict=True)]
 

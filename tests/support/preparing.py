@@ -1,13 +1,13 @@
 import numpy as np
 
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 
 PAIRS = read_toy("test", Languages("en", "de"))
 
 
 def text_of(data, variant=0):
-    pairs = data.variants[variant].pairs
+    pairs = data.variants[variant].examples
     sentences = np.split(pairs.tokens, np.cumsum(pairs.lengths)[:-1])
     assert all(sentence[-1] == data.tokenizer.eos for sentence in sentences)
     texts = [data.tokenizer.decode(sentence.tolist()) for sentence in sentences]
@@ -15,4 +15,4 @@ def text_of(data, variant=0):
 
 
 def held_out(data):
-    return {split: [example for one in sets for example in one.examples] for split, sets in data.held_out.items()}
+    return {split: [example for one in sets for example in one.records] for split, sets in data.held_out.items()}

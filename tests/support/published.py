@@ -11,9 +11,9 @@ import sentencepiece
 from safetensors.numpy import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from transformer.data.languages import Languages
-from transformer.data.published_tokenizer import import_transformers
-from transformer.data.toy import read_toy
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
+from transformer.tokenizers.huggingface import import_transformers
 
 RECORDED = Path(__file__).parents[1] / "pretrained/transformers_outputs.npz"
 SIZE = 400

@@ -1,11 +1,11 @@
 import jax
 import jax.numpy as jnp
 
-from transformer.kernels.precision import product
+from transformer.kernels.matmul import product
 
 
 def loss_that_rounds_its_terms_apart(hidden, head, targets, weights, chunk):
-    """The arithmetic of format 1's release, without its chunks: the log-sum-exp, less terms linear in the logits."""
+    """The log-sum-exp, less terms linear in the logits."""
     table, labels, smoothing = head.table, targets.labels, targets.smoothing
 
     def with_gradients(x, table):

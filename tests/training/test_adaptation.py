@@ -10,7 +10,7 @@ import pytest
 import transformer
 from tests.support.commands import call, losses, metrics, refusal
 from tests.support.configs import tiny, tiny_config, tiny_flags
-from tests.support.models import log_probabilities
+from tests.support.models import examples_of, initial_parameters, log_probabilities, model_def_of, one_a_row, weights_of
 from transformer.config.resolving import resolve
 from transformer.data.loader import Loader
 from transformer.data.prepare import prepare
@@ -18,7 +18,7 @@ from transformer.experiments.planning import plan
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import make_mesh
-from transformer.training import estimates
+from transformer.training import flops
 from transformer.training.step import TrainStep
 
 LIKE_TRAINED = {"model__d_model": 32, "model__d_ff": 64}
@@ -33,7 +33,7 @@ def as_saved(workdir, step):
 
 
 def weights(workdir, **options):
-    return jax.device_get(transformer.load(workdir, **options).ensemble.parameters[0])
+    return jax.device_get(weights_of(transformer.load(workdir, **options)))
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_frozen_weights_get_no_gradient_and_plan_counts_that():
     def counted_and_planned(**overrides):
         config = tiny(model__d_model=256, model__d_ff=1024, model__dropout=0, **overrides)
         step = TrainStep(config, 600, make_mesh(config.mesh, config.model, jax.devices()[:1]))
-        return step.lower().cost_analysis()["flops"], estimates.step_flops(step)
+        return step.lower().cost_analysis()["flops"], flops.step_flops(step)
 
     (full, _), (lora, planned) = counted_and_planned(), counted_and_planned(model__lora_rank=2)
     assert lora < 0.7 * full
@@ -109,12 +109,12 @@ def test_a_student_learns_the_mean_of_its_teachers_with_their_vocabulary(trained
 
     student = transformer.load(tmp_path / "student", checkpoint="last")
     assert student.tokenizer.sha256 == transformer.load(teacher).tokenizer.sha256
-    config, data = student.config, prepare(student.config.data, student.tokenizer)
+    config, data = student.config, prepare(student.config, student.tokenizer)
     batch = Loader.of(data.variants, config).batch(1, np.arange(config.rows))
-    (blueprint,) = student.ensemble.blueprints
-    log_q = np.asarray(log_probabilities(blueprint, blueprint.initial_parameters(), batch))
-    teachers = [transformer.load(teacher, checkpoint=step).ensemble for step in (120, "last")]
-    p = np.mean([np.exp(log_probabilities(one.blueprints[0], one.parameters[0], batch)) for one in teachers], axis=0)
+    model_def = model_def_of(student)
+    log_q = np.asarray(log_probabilities(model_def, initial_parameters(model_def), batch))
+    teachers = [transformer.load(teacher, checkpoint=step) for step in (120, "last")]
+    p = np.mean([np.exp(log_probabilities(model_def_of(one), weights_of(one), batch)) for one in teachers], axis=0)
     wanted = 0.75 * p + 0.25 * np.eye(student.tokenizer.size)[batch.labels]
     expected = -(wanted * log_q).sum(-1)[batch.weights > 0].mean()
     assert losses(tmp_path / "student")[1] == pytest.approx(expected, abs=1e-4)
@@ -125,6 +125,38 @@ def test_a_student_learns_the_mean_of_its_teachers_with_their_vocabulary(trained
     assert call(*resume, f"--config.train.teacher={moved}@120,{moved}@240").status == 0
     planned = json.loads(call("plan", *tiny_flags(train__teacher=moved), "--json").out)
     assert planned["flops_per_step"] > json.loads(call("plan", *tiny_flags(), "--json").out)["flops_per_step"]
+
+
+@pytest.mark.parametrize(
+    ("students_encoder", "teachers_encoder"),
+    [(0, 1), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(1, 1), (1, 0)])],
+)
+def test_a_teacher_reads_each_source_with_its_own_prefix_and_architecture(
+    trained, decoder_only, tmp_path, students_encoder, teachers_encoder
+):
+    teacher = shutil.copytree(trained if teachers_encoder else decoder_only, tmp_path / "teacher")
+    saved = json.loads((teacher / "config.json").read_text())
+    saved["data"]["source_prefix"] = "Perhaps the dog "
+    (teacher / "config.json").write_text(json.dumps(saved))
+    pairs = [("A cat sees.", "Eine Katze sieht."), ("The dog sleeps.", "Der Hund schläft.")]
+    (tmp_path / "pairs.tsv").write_text("en\tde\n" + "".join(f"{a}\t{b}\n" for a, b in pairs))
+    settings = {"train__teacher": teacher, "model__num_encoder_layers": students_encoder, "model__dropout": 0}
+    transformer.train(tiny_config(data__train=tmp_path / "pairs.tsv", train__steps=1, **settings), tmp_path / "student")
+
+    def predictions(run, weights):
+        sides = (
+            run.tokenizer.framed(texts, side)
+            for texts, side in zip(zip(*pairs, strict=True), ("source", "target"), strict=True)
+        )
+        batch = one_a_row(examples_of(*sides, run.tokenizer.start), 32, run.config.model.has_encoder)
+        return np.asarray(log_probabilities(model_def_of(run), weights, batch))[batch.weights > 0]
+
+    student, teacher = transformer.load(tmp_path / "student"), transformer.load(teacher)
+    p, log_q = (
+        np.exp(predictions(teacher, weights_of(teacher))),
+        predictions(student, initial_parameters(model_def_of(student))),
+    )
+    assert losses(tmp_path / "student")[1] == pytest.approx(-(p * log_q).sum(-1).mean(), abs=1e-4)
 
 
 def test_a_teacher_that_cannot_teach_this_run_is_refused(trained, language_model, tmp_path):

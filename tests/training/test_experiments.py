@@ -11,8 +11,8 @@ import sacrebleu
 import transformer
 from tests.support.commands import call, losses, metrics, refusal
 from tests.support.configs import tiny_config
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 
 PAIRS = read_toy("test", Languages("en", "de"))
 SHAPE = {"model__d_model": 32, "model__d_ff": 64, "train__batch_tokens": 512, "optimizer__name": "muon"}

@@ -11,13 +11,28 @@ import numpy as np
 import pytest
 
 import transformer
-from tests.support.commands import ended, job, losses, metrics, refusal, spawn, started, wait_until
-from tests.support.configs import tiny_flags
+from tests.support.commands import call, ended, job, losses, metrics, refusal, spawn, started, wait_until
+from tests.support.configs import tiny_config, tiny_flags
+from tests.support.models import weights_of
 from transformer.sharding.processes import HEARTBEAT_SECONDS
 
 
 def command(workdir, **overrides):
     return ["train", *tiny_flags(**overrides), f"--workdir={workdir}"]
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    settings = {"train__steps": 40, "train__checkpoint_every": 4}
+    transformer.train(tiny_config(**settings), tmp_path / "calm")
+    with started(*command(tmp_path / "hit", **settings)) as process:
+        wait_until(lambda: (tmp_path / "hit/checkpoints/4").exists(), process)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert len(metrics(tmp_path / "hit")) < 40
+    assert "Resuming after step" in call(*command(tmp_path / "hit", **settings)).err
+    assert losses(tmp_path / "hit") == losses(tmp_path / "calm")
+    ends = (weights_of(transformer.load(tmp_path / name, checkpoint="last")) for name in ("hit", "calm"))
+    jax.tree.map(np.testing.assert_array_equal, *ends)
 
 
 @pytest.mark.slow
@@ -53,7 +68,7 @@ def test_a_run_that_is_killed_again_and_again_equals_one_left_alone(tmp_path, ki
 
     assert logged(hit) == logged(calm)
     for checkpoint in ("last", "ema", "average", "best"):
-        runs = (transformer.load(workdir, checkpoint=checkpoint).ensemble.parameters for workdir in (hit, calm))
+        runs = (weights_of(transformer.load(workdir, checkpoint=checkpoint)) for workdir in (hit, calm))
         jax.tree.map(np.testing.assert_array_equal, *runs)
 
 

@@ -7,12 +7,15 @@ import pytest
 import transformer
 from tests.support.configs import tiny
 from transformer.config.resolving import resolve
-from transformer.training.optimizer import make_optimizer, moving_average
-from transformer.training.schedule import learning_rate
+from transformer.training.optimizer import make_optimizer, make_schedule, moving_average
 
 RNG = np.random.default_rng(0)
 SHAPES = {"embedding.table": (9, 4), "inner.kernel": (4, 6), "inner.bias": (6,)}
 WEIGHTS, *GRADIENTS = ({name: jnp.asarray(RNG.normal(size=shape)) for name, shape in SHAPES.items()} for _ in range(4))
+
+
+def learning_rate(config, step):
+    return make_schedule(config)(step - 1)
 
 
 def settings(**values):

@@ -90,14 +90,14 @@ def test_sown_values_and_state_last_through_remat_microbatches_a_resume_and_load
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_listening_for_sown_values_leaves_every_variant_as_it_is(variant):
-    blueprint, parameters = random_model(**VARIANTS[variant], decoder_layer="transformer:DecoderLayer")
-    batch = jax.device_put(one_a_row(random_pairs(blueprint, [(3, 4)]), 4))
+    model_def, parameters = random_model(**VARIANTS[variant], decoder_layer="transformer:DecoderLayer")
+    batch = jax.device_put(one_a_row(random_pairs(model_def, [(3, 4)]), 4))
 
     def forward(model):
         return model(batch.source, batch.target)
 
     def program(way):
-        return str(jax.make_jaxpr(lambda given: way(forward, blueprint.bind(given)))(parameters))
+        return str(jax.make_jaxpr(lambda given: way(forward, model_def.merge(given)))(parameters))
 
     assert program(with_sown) == program(ignoring_sown) == program(lambda function, model: function(model))
 
@@ -155,7 +155,7 @@ def test_keys_that_would_do_nothing_are_refused(overrides, words):
 
 def test_the_cloud_gets_every_module_and_opening_the_run_needs_only_the_models(tmp_path):
     config = tiny(train__objective="a:b", train__callbacks="c:d,e:f", optimizer__name="g:h", optimizer__schedule="i:j")
-    assert sorted(config.own_code) == ["a:b", "c:d", "e:f", "g:h", "i:j"]
+    assert sorted(config.plugins) == ["a:b", "c:d", "e:f", "g:h", "i:j"]
     flags = tiny_flags(train__objective=f"{OWN}:objective", train__steps=1)
     assert call("train", *flags, f"--workdir={tmp_path}").status == 0
     assert transformer.load(tmp_path).config.train.objective == f"{OWN}:objective"

@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import jax
@@ -5,11 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support.configs import tiny
-from tests.support.models import log_probabilities, one_a_row, random_model, random_pairs
+from tests.support.models import log_probabilities, one_a_row, packed, random_model, random_pairs
 from transformer.runs.metrics import read_metrics
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import make_mesh
-from transformer.training import estimates
+from transformer.training import flops
 from transformer.training.reporting import Reporter
 from transformer.training.step import TrainStep
 
@@ -20,26 +21,26 @@ def step_of(**overrides):
 
 
 def update(step, compiled, parameters, batch):
-    batch = jax.tree.map(lambda array: array.reshape(step.batches.shape), batch)
+    batch = jax.tree.map(lambda array: array[None], (batch,))
     return jax.device_get(compiled(step.state.initial(jax.device_get(parameters)), batch, np.int32(1)))
 
 
 def test_the_loss_is_the_mean_over_real_tokens_however_they_are_packed():
-    blueprint, parameters = random_model(dropout=0)
-    pairs, step = random_pairs(blueprint, [(3, 5), (6, 2), (2, 9)]), step_of(model__dropout=0, train__batch_tokens=96)
-    alone, packed = one_a_row(pairs, 32), pairs.batch(np.arange(3), np.zeros(3, int), (3, 32))
-    log_p = np.asarray(log_probabilities(blueprint, parameters, alone))[alone.target.segments > 0]
+    model_def, parameters = random_model(dropout=0)
+    pairs, step = random_pairs(model_def, [(3, 5), (6, 2), (2, 9)]), step_of(model__dropout=0, train__batch_tokens=96)
+    alone, together = one_a_row(pairs, 32), packed(pairs, [0, 0, 0], 3, 32)
+    log_p = np.asarray(log_probabilities(model_def, parameters, alone))[alone.target.segments > 0]
     expected = -(0.9 * log_p[np.arange(16), alone.labels[alone.target.segments > 0]] + 0.1 * log_p.mean(-1)).mean()
     compiled = step.lower().compile()
-    for batch in (alone, packed):
+    for batch in (alone, together):
         _, metrics = update(step, compiled, parameters, batch)
         assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(expected, abs=1e-5), 16)
 
 
 @pytest.mark.slow
 def test_r_drop_adds_only_what_dropout_makes_two_passes_disagree_by():
-    blueprint, parameters = random_model()
-    batch = one_a_row(random_pairs(blueprint, [(3, 5), (6, 2), (2, 9)]), 32)
+    model_def, parameters = random_model()
+    batch = one_a_row(random_pairs(model_def, [(3, 5), (6, 2), (2, 9)]), 32)
 
     def loss(dropout, alpha):
         step = step_of(model__dropout=dropout, train__r_drop=alpha, train__batch_tokens=96)
@@ -49,20 +50,31 @@ def test_r_drop_adds_only_what_dropout_makes_two_passes_disagree_by():
     assert loss(0.3, 5) > loss(0.3, 1) + 0.01
 
 
-def test_r_drop_counts_each_slot_twice():
-    once, twice = tiny(), tiny(train__r_drop=1)
-    assert (once.slots, twice.slots) == (7 * 32, 2 * 7 * 32)
-    assert estimates.flops_per_step(twice, 11) == 2 * estimates.flops_per_step(once, 11)
+def test_flops_are_the_products_of_both_passes_and_r_drop_doubles_them():
+    once, twice = step_of(), step_of(train__r_drop=1, train__remat=True, train__microbatches=2)
+    assert (once.config.padded_tokens, twice.config.padded_tokens) == (7 * 32, 2 * 7 * 32)
+    # A token meets three attentions, each with four maps and two products over 32 keys, two networks, and the head.
+    multiply_adds = 3 * (4 * 16 * 16 + 2 * 32 * 16) + 2 * (2 * 16 * 32) + 16 * 11
+    assert flops.step_flops(once) == 6 * 7 * 32 * multiply_adds == flops.step_flops(twice) / 2
+
+
+def test_flops_count_a_researchers_layer():
+    def with_experts(count):
+        layer = {"model__encoder_layer": "examples.mixture_of_experts:ExpertLayer", "model__options__balance": 0.1}
+        return flops.step_flops(step_of(model__options__experts=count, **layer))
+
+    # Each expert adds a network, a column of the router, and a term in the mixture.
+    assert with_experts(5) - with_experts(2) == 3 * 6 * 7 * 32 * (2 * 16 * 32 + 16 + 16)
 
 
 @pytest.mark.parametrize(("dtype", "r_drop"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 1)])
 def test_rows_and_batches_of_padding_stay_finite(dtype, r_drop):
-    blueprint, parameters = random_model()
-    pairs = random_pairs(blueprint, [(3, 5)])
+    model_def, parameters = random_model()
+    pairs = random_pairs(model_def, [(3, 5)])
     step = step_of(model__dtype=dtype, model__norm="pre", train__r_drop=r_drop)
     compiled = step.lower().compile()
     for count in (1, 0):
-        state, metrics = update(step, compiled, parameters, pairs.batch(np.arange(count), np.arange(count), (7, 32)))
+        state, metrics = update(step, compiled, parameters, packed(pairs, range(count), 7, 32))
         assert all(np.isfinite(array).all() for array in jax.tree.leaves((state, metrics)))
         assert (metrics["gradient_norm"] > 0) == bool(count)
 
@@ -95,6 +107,11 @@ def test_the_step_lowers_with_the_accelerators_attention(platform, kind, target,
     assert (kernel in program) == overrides.get("train__fused_attention", True)
 
 
+def test_splash_is_not_given_a_prefix_that_it_would_ignore():
+    decoder_only = functools.partial(on_accelerator, "tpu", "TPU v5 lite", model__num_encoder_layers=0)
+    assert decoder_only().fused_kernel and not decoder_only(model__prefix_attention=True).fused_kernel
+
+
 @pytest.mark.parametrize(
     ("platform", "kind", "teraflops"),
     [
@@ -107,14 +124,14 @@ def test_the_step_lowers_with_the_accelerators_attention(platform, kind, target,
 def test_the_log_shows_model_flops_utilisation_on_known_accelerators(platform, kind, teraflops, tmp_path, capsys):
     step = on_accelerator(platform, kind)
     reporter, metrics = (
-        Reporter(step.config, Workdir(tmp_path), 0, estimates.peak_speed(step)),
+        Reporter(step.config, Workdir(tmp_path), 0, flops.peak_speed(step)),
         {"loss": 1, "tokens": 200},
     )
     reporter.step_done(1, metrics)
     reporter.log(1, metrics, {})
     reporter.close()
     (logged,) = read_metrics(Workdir(tmp_path))
-    flops = logged["tokens_per_second"] * estimates.flops_per_step(step.config, 11) / 256
-    assert logged["mfu"] == pytest.approx(flops / (teraflops * 1e12))
+    rate = logged["tokens_per_second"] * flops.step_flops(step) / 256
+    assert logged["mfu"] == pytest.approx(rate / (teraflops * 1e12))
     assert "MFU" in capsys.readouterr().err
-    assert estimates.peak_speed(on_accelerator("gpu", "Tesla T4")) is None
+    assert flops.peak_speed(on_accelerator("gpu", "Tesla T4")) is None

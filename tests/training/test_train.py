@@ -14,15 +14,16 @@ import transformer
 from tests.support import own_modules
 from tests.support.commands import call, losses, metrics, refusal
 from tests.support.configs import tiny_config, tiny_flags
-from transformer.config.revisions import revise
-from transformer.data.languages import Languages
-from transformer.data.toy import read_toy
+from tests.support.models import weights_of
+from transformer.config.resolving import resolve
+from transformer.corpora.languages import Languages
+from transformer.corpora.toy import read_toy
 from transformer.training import memory, run
 from transformer.training.reporting import Reporter
 
 
 def weights(workdir, checkpoint="last"):
-    return jax.device_get(transformer.load(workdir, checkpoint=checkpoint).ensemble.parameters[0])
+    return jax.device_get(weights_of(transformer.load(workdir, checkpoint=checkpoint)))
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +187,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkp
 
 def test_early_stopping_and_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
     scripted = iter([5.0, 6.0, 3.0, 4.0, 4.0, 4.0, 4.0, 4.0, 4.0, 1.0])
-    monkeypatch.setattr(run, "validate", lambda *_: ({"valid_loss": next(scripted), "valid_perplexity": 1.0}, {}))
+    monkeypatch.setattr(
+        run.Validator, "__call__", lambda *_: ({"valid_loss": next(scripted), "valid_perplexity": 1.0}, {})
+    )
     monkeypatch.setattr(run, "score_finished_run", lambda workdir, data, step, with_test: step)
     config = tiny_config(data__valid="toy:valid", train__steps=50, train__eval_every=1, train__patience=6)
     config.decode.average_last = 3
@@ -224,9 +227,7 @@ def test_a_researchers_attention_trains_reloads_and_decodes(tmp_path):
     transformer.train(tiny_config(**own, train__checkpoint_every=3), tmp_path)
     assert "--trust_code" in refusal("score", f"--workdir={tmp_path}", "--data=toy:test")
     early, late = (transformer.load(tmp_path, checkpoint=step, trust_code=True) for step in (3, 6))
-    tables = [
-        run.ensemble.parameters[0]["decoder.layers.0.self_attention.attention.distance_keys"] for run in (early, late)
-    ]
+    tables = [weights_of(run)["decoder.layers.0.self_attention.attention.distance_keys"] for run in (early, late)]
     assert tables[0].shape == (5, 8)
     assert not np.allclose(*tables)
     assert late.nbest(["The dog sees the cat."], 1)[0][0].log_probability < 0
@@ -284,13 +285,23 @@ def test_a_config_key_writes_a_trace_of_the_step(tmp_path):
     )
 
 
-def test_a_run_keeps_the_recipe_that_it_began_with(whole, copy, tmp_path, capsys):
-    def revised(**overrides):
-        return revise(tiny_config(**overrides), {"model.positions": "rotary", "model.d_ff": 8})
-
+@pytest.mark.parametrize("name", ["", "config.json"])
+def test_a_runs_own_config_resumes_it(whole, copy, name):
     shutil.rmtree(copy / "checkpoints/6")
-    transformer.train(revised(), copy)
-    assert "which is kept: model.positions=sinusoidal, model.d_ff=32" in capsys.readouterr().err
+    assert f"--config={copy}" in refusal("train", "--config=quickstart", f"--workdir={copy}")
+    assert call("train", f"--config={copy / name}", f"--workdir={copy}").status == 0
     assert losses(copy) == losses(whole)
-    transformer.train(revised(train__init_from=whole, train__steps=0), tmp_path / "child")
-    np.testing.assert_equal(weights(tmp_path / "child"), weights(whole))
+
+
+def test_what_a_runs_config_worked_out_follows_a_change(whole):
+    changes = {"train.steps": 50, "model.d_model": 32, "data.max_length": 40, "optimizer.schedule": "linear"}
+    config = resolve(transformer.load_config(whole, changes))
+    assert (config.optimizer.decay_steps, config.model.d_k, config.data.row_length) == (50, 16, 40)
+    assert resolve(transformer.load_config(whole)) == transformer.load(whole).config
+
+
+def test_a_child_has_the_config_that_was_asked_for_whatever_its_parent_had(whole, tmp_path):
+    transformer.train(tiny_config(train__init_from=whole, train__steps=0, optimizer__weight_decay=0.3), tmp_path / "a")
+    assert transformer.load(tmp_path / "a").config.optimizer.weight_decay == 0.3
+    with pytest.raises(transformer.UserError, match=r"model\.positions is sinusoidal there and rotary here"):
+        transformer.train(tiny_config(train__init_from=whole, model__positions="rotary"), tmp_path / "b")

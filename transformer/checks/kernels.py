@@ -1,28 +1,48 @@
 """Each tuned kernel against its plain function, with gradients, on one device."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from transformer.checks.verdicts import Verdict, relative_error, worst_error
 from transformer.kernels import attention, dropout, loss, r_drop
 from transformer.kernels.fused_attention import Kernel, attend_fused
 from transformer.kernels.head import Head
-from transformer.kernels.mask import Mask
-from transformer.kernels.precision import product, products_in
+from transformer.kernels.matmul import product, products_in
 from transformer.kernels.targets import Targets
-from transformer.model.dot_product import scaled_dot_product_attention
+from transformer.model.attention import scaled_dot_product_attention
+from transformer.model.masks import Mask
 from transformer.sharding.mesh import data_parallel_mesh
 
 _TOKENS, _DEPTH, _VOCABULARY, _LENGTH = 384, 64, 1000, 128
 # Below these, two orders of summation differ by as much as any fault.
 _ROUNDING = {"float32": 1e-3, "bfloat16": 2e-2}
 _TIMES_THE_PLAIN_ERROR = 1.5
+
+
+class Verdict(NamedTuple):
+    error: float
+    tolerance: float
+
+    @property
+    def is_ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def relative_error(ours: Any, truth: Any) -> float:
+    """‖ours - truth‖ / ‖truth‖, with all the arrays of a tree as one vector. Infinite if `ours` is not finite."""
+    a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)], dtype=np.float64) for tree in (ours, truth))
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b)) if np.isfinite(a).all() else math.inf
+
+
+def worst_error(ours: Any, truth: Any) -> float:
+    """Of several results, such as a value and its gradients, whose sizes do not compare."""
+    return max(relative_error(one, other) for one, other in zip(ours, truth, strict=True))
 
 
 def float32_products() -> Verdict:
@@ -53,7 +73,9 @@ def r_drop_loss(dtype: str) -> Verdict:
 
 
 def tuned_attention(dtype: str) -> Verdict:
-    return _attention(dtype, lambda q, k, v, mask, scale: attention.attend(q, k, v, mask, scale, lambda x: x)[0])
+    return _attention(
+        dtype, lambda q, k, v, mask, scale: attention.attend(q, k, v, mask.dense(), None, scale, lambda x: x)[0]
+    )
 
 
 def fused_attention(dtype: str, kernel: Kernel) -> Verdict:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from transformer.config.loading import load_config
 from transformer.config.resolving import resolve
-from transformer.data.batch import TokenPairs
+from transformer.data.batch import Examples
 from transformer.data.loader import Loader, Variant
-from transformer.kernels.precision import products_in
+from transformer.kernels.matmul import products_in
+from transformer.runs.configs import load_config
 from transformer.sharding.mesh import make_mesh
 from transformer.sharding.rules import partition
-from transformer.training.estimates import flops_per_step
+from transformer.training.flops import step_flops
 from transformer.training.step import TrainStep
 
 _ON_A_CPU = {"model.num_encoder_layers": 1, "model.num_decoder_layers": 1, "data.vocab_size": 2000}
@@ -26,23 +26,23 @@ _ROUNDS = 3
 def measure_speed(dtype: str) -> dict[str, Any]:
     """With full rows of random tokens, split by rows alone. The rates are of all devices together."""
     is_cpu, devices = jax.default_backend() == "cpu", jax.device_count()
-    slots = max(1024, 128 * devices) if is_cpu else 8192 * devices
-    settings = {"model.dtype": dtype, "data.max_length": 128, "train.batch_tokens": slots}
+    batch_tokens = max(1024, 128 * devices) if is_cpu else 8192 * devices
+    settings = {"model.dtype": dtype, "data.max_length": 128, "train.batch_tokens": batch_tokens}
     config = resolve(load_config("base", settings | (_ON_A_CPU if is_cpu else {})))
     step = TrainStep(config, config.data.vocab_size, make_mesh(config.mesh, config.model))
 
-    tokens = np.random.default_rng(0).integers(config.data.vocab_size, size=2 * slots)
-    pairs = TokenPairs(tokens, np.full((slots // 32, 2), 32), start=1)
-    batch = step.batches.load(Loader.of([Variant(pairs, [(slots // 32, 1.0)])], config), 1)
+    tokens = np.random.default_rng(0).integers(config.data.vocab_size, size=2 * batch_tokens)
+    examples = Examples(tokens, np.full((batch_tokens // 32, 2), 32), start=1)
+    batch = step.batches.load(Loader.of([Variant(examples, [(batch_tokens // 32, 1.0)])], config), 1)
     update, repeats = step.lower().compile(), 1 if is_cpu else 10
     seconds = _seconds_a_call(lambda state: update(state, batch, np.int32(1))[0], step.state.initial(), repeats)
 
     size = 2048 if is_cpu else 8192
     matrix_rate = _matrix_rate(step.mesh, dtype, size, max(size // devices, 128) if is_cpu else size, repeats)
-    step_rate = flops_per_step(config, config.data.vocab_size) / seconds
+    step_rate = step_flops(step) / seconds
     return {
-        "model": "base with one layer a side and 2,000 pieces" if is_cpu else "base",
-        "tokens_per_second": slots / seconds,
+        "model": "base with one layer a side and a vocabulary of 2,000" if is_cpu else "base",
+        "tokens_per_second": batch_tokens / seconds,
         "matrix_flops_per_second": matrix_rate,
         "share_of_matrix_rate": step_rate / matrix_rate,
     }

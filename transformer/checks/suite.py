@@ -14,16 +14,22 @@ from etils import epath
 
 from transformer import storage
 from transformer.checks import kernels
-from transformer.checks.specimen import Specimen
+from transformer.checks.kernels import Verdict
+from transformer.checks.small_model import SmallModel
 from transformer.checks.speed import measure_speed
-from transformer.checks.verdicts import Verdict
+from transformer.config.schema import Config
 from transformer.console import log
 from transformer.errors import UserError, one_line
 from transformer.kernels.fused_attention import choose_kernel
+from transformer.model import behaviour
 from transformer.runs.provenance import describe_machine
 from transformer.sharding import processes
 from transformer.sharding.devices import compute_dtype
+from transformer.sharding.mesh import make_mesh
 from transformer.storage import Location
+from transformer.training.step import TrainStep
+
+_VOCAB_SIZE = 256  # Behaviour does not depend on it.
 
 
 class Check(NamedTuple):
@@ -37,18 +43,55 @@ def check_devices(dtype: str = "auto", workdir: Location | None = None) -> dict[
     dtype = compute_dtype(dtype, jax.local_devices()[0])
     with tempfile.TemporaryDirectory() as scratch, _shared_folder(workdir or scratch) as shared:
         with _quietly():
-            specimen = Specimen(dtype, Path(scratch, "cache"))
+            small_model = SmallModel(dtype, Path(scratch, "cache"))
         if shared is None:
             log.warning("A resume is not checked, since the processes share no folder. Name one with --workdir.")
-        results = [_run(check) for check in _checks(specimen, shared)]
+        results = [_run(check) for check in _checks(small_model, shared)]
     is_ok = all(result["ok"] for result in results)
     log.info("Measuring the speed." if is_ok else "The speed is not measured, since a check failed.")
     speed = measure_speed(dtype) if is_ok else None
     return {"ok": is_ok, "dtype": dtype, **describe_machine(), "checks": results, "speed": speed}
 
 
-def _checks(specimen: Specimen, shared: epath.Path | None) -> Iterator[Check]:
-    dtype, config, partial = specimen.dtype, specimen.config, functools.partial
+def check_model(config: Config) -> dict[str, Any]:
+    """The behaviour of the config's model, with its plugins and in float32. It needs no data."""
+    step = TrainStep(config, _VOCAB_SIZE, make_mesh(config.mesh, config.model))
+    step.lower()  # Tracing finds the mistakes of every plugin that a step calls.
+    state, graph = step.state.initial(), step.model_def.graph
+    weights = state.parameters | state.buffers
+    leaks, use_cache = (
+        behaviour.measure_leaks(graph, weights, config.row_lengths),
+        behaviour.cache_serves(graph, weights),
+    )
+
+    def decoding() -> Verdict:
+        return Verdict(float(behaviour.decoding_error(graph, weights, use_cache)), behaviour.DECODING_TOLERANCE)
+
+    checks = [
+        Check("causal", lambda: Verdict(leaks.from_the_future, behaviour.LEAK_TOLERANCE), behaviour.FUTURE_ADVICE),
+        Check(
+            "packed examples",
+            lambda: Verdict(leaks.from_other_examples, behaviour.LEAK_TOLERANCE),
+            behaviour.PACKING_ADVICE,
+        ),
+        Check(
+            "cached decoding" if use_cache else "uncached decoding", decoding, "Decoding differs from the full pass."
+        ),
+    ]
+    if not use_cache:
+        log.warning(f"This model decodes without the KV cache, which is slow. {behaviour.CACHE_ADVICE}")
+    results = list(map(_run, checks))
+    return {
+        "ok": all(one["ok"] for one in results),
+        "dtype": "float32",
+        **describe_machine(),
+        "checks": results,
+        "speed": None,
+    }
+
+
+def _checks(small_model: SmallModel, shared: epath.Path | None) -> Iterator[Check]:
+    dtype, config, partial = small_model.dtype, small_model.config, functools.partial
     yield Check("float32 products", kernels.float32_products, "Unset JAX_DEFAULT_MATMUL_PRECISION, if it is set.")
     yield Check("loss kernel", partial(kernels.cross_entropy, dtype), _off("train.fused_loss=false"))
     yield Check("R-Drop kernel", partial(kernels.r_drop_loss, dtype), _off("train.fused_loss=false"))
@@ -57,17 +100,17 @@ def _checks(specimen: Specimen, shared: epath.Path | None) -> Iterator[Check]:
         measure = partial(kernels.fused_attention, dtype, kernel)
         yield Check(f"{kernel.__name__} kernel", measure, _off("train.fused_attention=false"))
     yield Check("dropout kernel", partial(kernels.hashed_dropout, dtype), _off("model.dropout=0"))
-    yield Check("bfloat16 step", specimen.bfloat16_step, _off("model.dtype=float32"))
+    yield Check("bfloat16 step", small_model.bfloat16_step, _off("model.dtype=float32"))
     if jax.device_count() > 1:
-        yield Check("data-parallel step", partial(specimen.sharded_step, {}), _off("mesh.data=1, on one device,"))
+        yield Check("data-parallel step", partial(small_model.sharded_step, {}), _off("mesh.data=1, on one device,"))
     if jax.device_count() % 2 == 0:
-        measure = partial(specimen.sharded_step, specimen.finest_mesh)
+        measure = partial(small_model.sharded_step, small_model.finest_mesh)
         yield Check("sharded step", measure, _off("mesh.fsdp=1 with mesh.tensor=1"))
     if shared is not None:
         remedy = "Do not rely on a resume here. In a new workdir, train.init_from takes only the weights."
-        yield Check("resume", partial(specimen.resume, shared / "run"), remedy)
+        yield Check("resume", partial(small_model.resume, shared / "run"), remedy)
     remedy = _off("decode.dtype=float32") if dtype == "bfloat16" else "Decode on the CPU, with JAX_PLATFORMS=cpu."
-    yield Check("cached decoding", specimen.cached_decoding, remedy)
+    yield Check("cached decoding", small_model.cached_decoding, remedy)
 
 
 def _off(setting: str) -> str:

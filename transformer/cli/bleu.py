@@ -22,7 +22,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.config.metrics import USUAL, metric_names
-    from transformer.evaluation.files import read_references, read_system
+    from transformer.evaluation.references import read_references, read_system
     from transformer.evaluation.scores import score_translations
 
     metrics = USUAL if arguments.metrics is None else metric_names(arguments.metrics, "--metrics")

@@ -1,19 +1,21 @@
-"""Tests the devices at hand, with no data. Run it first on a new machine or pod.
+"""Tests the devices at hand, or with --config that config's model and its plugins. It needs no data.
 
 Example:
   transformer check --dtype=bfloat16
+  transformer check --config=examples/mixture_of_experts.py
 """
 
 from types import SimpleNamespace
 from typing import Any
 
-from transformer.cli import job_flags
+from transformer.cli import job_flags, shared_flags
 from transformer.cli.command_line import Flags
 from transformer.cli.printing import print_json
-from transformer.errors import RunError
+from transformer.errors import RunError, UserError
 
 
 def define_flags(flags: Flags) -> None:
+    shared_flags.define_config(flags, required=False)
     flags.text("dtype", "auto, float32 or bfloat16.", default="auto")
     flags.text("workdir", "Where to try saving and resuming. Hosts that share no disk need a gs:// address.")
     flags.switch("json", "Prints one JSON object.")
@@ -24,11 +26,22 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.config import fields, schema
 
     dtype = fields.convert(schema.Dtype, arguments.dtype, "--dtype")
+    if arguments.overrides and not arguments.config:
+        raise UserError("--config.KEY changes a config. Name one with --config.")
+    if arguments.config and (arguments.workdir or dtype != "auto"):
+        raise UserError(
+            "--workdir and --dtype are for the check of the devices. Leave them out, or leave out --config."
+        )
+    config = arguments.config and shared_flags.load_config(arguments)
     job_flags.check(arguments)
     with job_flags.joined(arguments) as is_leader:
-        from transformer.checks.suite import check_devices
+        from transformer.checks.suite import check_devices, check_model
+        from transformer.runs.run_config import settle
 
-        report = check_devices(dtype, arguments.workdir)
+        if config:
+            report = check_model(settle(config, trust_code=arguments.trust_code))
+        else:
+            report = check_devices(dtype, arguments.workdir)
     if is_leader:
         (print_json if arguments.json else _print)(report)
     if failed := [check["name"] for check in report["checks"] if not check["ok"]]:

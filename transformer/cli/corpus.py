@@ -18,7 +18,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.console import log
-    from transformer.data.corpus import is_blank
+    from transformer.corpora.corpus import is_blank
 
     for corpus in shared_flags.open_data(arguments, "en", "de"):
         printed = skipped = 0

@@ -14,7 +14,7 @@ from transformer.cli.printing import print_scores
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
-    from transformer.data.sets import TextSet
+    from transformer.corpora.sets import TextSet
     from transformer.inference.translator import Translator
 
 
@@ -39,18 +39,18 @@ def run(arguments: SimpleNamespace) -> None:
         model = shared_flags.open_directed_model(arguments)
         metrics, options = chosen_metrics(model.config, arguments.metrics), shared_flags.decoding_options(arguments)
         scores, outputs = evaluate_sets(model, _sets(arguments, model), metrics, arguments.tokenize, **options)
-        for part, one in outputs.items() if folder else ():
-            one.write(epath.Path(str(folder)), part or "translations")
+        for subset, one in outputs.items() if folder else ():
+            one.write(epath.Path(str(folder)), subset or "translations")
     print_scores(scores, arguments.json)
 
 
 def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
     """A multilingual model takes every direction that the flags leave open."""
-    from transformer.data.directions import open_in_directions
-    from transformer.data.languages import Languages
-    from transformer.data.names import named_sets
-    from transformer.data.sets import read_set, with_references
-    from transformer.evaluation.files import reference_streams
+    from transformer.corpora.directions import open_in_directions
+    from transformer.corpora.languages import Languages
+    from transformer.corpora.names import named_sets
+    from transformer.corpora.sets import read_set, with_references
+    from transformer.evaluation.references import reference_streams
 
     data, asked = model.config.data, (arguments.source_language, arguments.target_language)
     own = Languages(data.source_language, data.target_language)
@@ -71,4 +71,4 @@ def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
     if len(sets) > 1:
         raise UserError("--reference is for one set in one direction. Name just that, with --data and the languages.")
     further = [(path, one) for path in arguments.reference for one in reference_streams(path, data.target_language)]
-    return [sets[0]._replace(examples=with_references(sets[0].examples, further))]
+    return [sets[0]._replace(records=with_references(sets[0].records, further))]

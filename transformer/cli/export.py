@@ -11,8 +11,6 @@ from typing import Literal
 from transformer.cli import shared_flags
 from transformer.cli.command_line import Flags
 
-_WRITERS = {"ctranslate2": "transformer.inference.export", "huggingface": "transformer.pretrained.exporting"}
-
 
 def define_flags(flags: Flags) -> None:
     shared_flags.define_model(flags, computes=False)
@@ -24,5 +22,7 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.config import fields
 
     format = fields.convert(Literal["ctranslate2", "huggingface"], arguments.format, "--format")
-    importlib.import_module(_WRITERS[format]).export(shared_flags.open_model(arguments), arguments.output)
+    importlib.import_module(f"transformer.pretrained.{format}_export").export(
+        shared_flags.open_model(arguments), arguments.output
+    )
     print(f"Exported to {arguments.output}")

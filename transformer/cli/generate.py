@@ -13,7 +13,7 @@ from transformer.cli.command_line import Flags
 def define_flags(flags: Flags) -> None:
     shared_flags.define_model(flags)
     flags.text("prompt", "The text to continue, which is printed too. Without it, the model starts a sentence.", "")
-    flags.number("max_tokens", "The most pieces to add.", default=50)
+    flags.number("max_tokens", "The most tokens to add.", default=50)
     shared_flags.define_decoding(flags)
 
 

@@ -78,7 +78,7 @@ def _dispatch(arguments: list[str]) -> None:
     command.define_flags(flags)
     if {"-h", "--help", "-help", "--helpfull"} & set(rest):
         return print(flags.help_text(name, command.__doc__))
-    from transformer.own_code import explaining_mistakes
+    from transformer.plugins import explaining_mistakes
     from transformer.storage import explaining_denial
 
     with explaining_denial(), explaining_mistakes():

@@ -23,11 +23,10 @@ def define_flags(flags: Flags) -> None:
 def run(arguments: SimpleNamespace) -> None:
     import jax
 
-    from transformer.config.loading import load_config
     from transformer.experiments.planning import plan
     from transformer.runs.run_config import settle
 
-    config = settle(load_config(arguments.config, arguments.overrides), trust_code=arguments.trust_code)
+    config = settle(shared_flags.load_config(arguments), trust_code=arguments.trust_code)
     if arguments.topology not in (None, "local"):
         jax.config.update("jax_platforms", "cpu")  # Only the compiler is wanted, not a search for real chips.
     result = plan(config, arguments.topology)

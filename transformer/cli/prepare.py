@@ -19,18 +19,16 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
-    from transformer.config.loading import load_config
-    from transformer.data.prepare import prepare
-    from transformer.runs.inheritance import given_tokenizer
     from transformer.runs.run_config import settle
+    from transformer.training.inputs import prepared
 
-    config = settle(load_config(arguments.config, arguments.overrides), trust_code=arguments.trust_code)
-    data = prepare(config.data, given_tokenizer(config))
-    pairs = {"train": len(data.variants[0].pairs.lengths)}
-    pairs |= {split: sum(len(one.examples) for one in sets) for split, sets in data.held_out.items()}
+    config = settle(shared_flags.load_config(arguments), trust_code=arguments.trust_code)
+    data = prepared(config)
+    pairs = {"train": len(data.variants[0].examples.lengths)}
+    pairs |= {split: sum(len(one.records) for one in sets) for split, sets in data.held_out.items()}
     if arguments.json:
         counted = {"pairs": pairs, "dropped": data.dropped, "cut": data.cut}
         print_json(counted | {"vocab_size": data.tokenizer.size, "folder": str(data.folder)})
     else:
         counts = ", ".join(f"{count:,} in data.{split}" for split, count in pairs.items())
-        print(f"Pairs: {counts}. Pieces: {data.tokenizer.size:,}. Cached in {data.folder}")
+        print(f"Pairs: {counts}. Vocabulary: {data.tokenizer.size:,}. Cached in {data.folder}")

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from transformer.evaluation.parts import parts_of
+from transformer.evaluation.subsets import subsets_of
 
 # In this order, so that the last line is the headline.
 _LABELS = {
     "sentences": "sentences",
-    "perplexity": "perplexity of a piece",
+    "perplexity": "perplexity of a token",
     "chrf": "chrF",
     "chrf++": "chrF++",
     "ter": "TER (lower is better)",
@@ -36,23 +36,25 @@ def print_scores(scores: dict[str, Any], as_json: bool = False) -> None:
     labels = _LABELS | {key: key for key in scores if ":" in key}
     if as_json:
         print_json(scores)
-    elif parts := dict(parts_of(scores)):
-        _print_side_by_side(parts if "sets" in scores else parts | {"": scores}, labels)
+    elif subsets := dict(subsets_of(scores)):
+        _print_side_by_side(subsets if "sets" in scores else subsets | {"": scores}, labels)
     else:
         print(*(f"{label:<32}  {_shown(scores, key)}" for key, label in labels.items() if key in scores), sep="\n")
 
 
-def _print_side_by_side(parts: dict[str, dict[str, Any]], labels: dict[str, str]) -> None:
+def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, str]) -> None:
     """A row for each set and direction."""
     from transformer.experiments.tables import as_text
 
-    first = next(iter(parts.values()))
+    first = next(iter(subsets.values()))
     keys = [key for key in labels if key in first and key != "signature"]
     rows = [["set", *(labels[key].partition(" ")[0] for key in keys)]]
-    for name, part in parts.items():
-        rows.append([f"{name} mean".strip() if "directions" in part else name, *(_shown(part, key) for key in keys)])
+    for name, subset in subsets.items():
+        rows.append(
+            [f"{name} mean".strip() if "directions" in subset else name, *(_shown(subset, key) for key in keys)]
+        )
     print(as_text(rows))
-    for signature in dict.fromkeys(part["signature"] for part in parts.values() if "signature" in part):
+    for signature in dict.fromkeys(subset["signature"] for subset in subsets.values() if "signature" in subset):
         print(f"{labels['signature']}: {signature}")
 
 

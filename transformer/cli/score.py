@@ -1,4 +1,4 @@
-"""Prints each pair's log-probability and number of target pieces, as JSON Lines.
+"""Prints each pair's log-probability and number of target tokens, as JSON Lines.
 
 Example:
   transformer score --workdir=workdirs/multi30k --data=crawled.tsv > scores.jsonl

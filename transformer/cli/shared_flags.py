@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from transformer.cli.command_line import Flags
 
 if TYPE_CHECKING:
-    from transformer.data.corpus import Corpus
-    from transformer.data.languages import Languages
+    from transformer.corpora.corpus import Corpus
+    from transformer.corpora.languages import Languages
     from transformer.inference.translator import Translator
 
 _DECODING = {
@@ -16,16 +16,16 @@ _DECODING = {
     "beam_size": "Hypotheses kept at each step. 1 is greedy.",
     "alpha": "The length penalty's exponent.",
     "length_penalty": "gnmt, the paper's ((5+n)/6)^alpha, or power, n^alpha.",
-    "max_extra_length": "How many pieces longer than its source a translation may be.",
+    "max_extra_length": "How many tokens longer than its source a translation may be.",
     "stopping": "exact goes on until no hypothesis could still win. first ends once a beam's worth have ended.",
-    "min_tokens": "The fewest new pieces before the end token.",
-    "max_tokens": "The most new pieces, with the end token. It replaces --max_extra_length.",
-    "no_repeat_ngram": "No run of this many pieces may come twice. 0 is off.",
+    "min_tokens": "The fewest new tokens before the end token.",
+    "max_tokens": "The most new tokens, with the end token. It replaces --max_extra_length.",
+    "no_repeat_ngram": "No run of this many tokens may come twice. 0 is off.",
     "force_first": "true starts with what a published model has before every target, such as its language's token.",
-    "force_last": "true makes the last piece within the limit the end token.",
+    "force_last": "true makes the last token within the limit the end token.",
     "temperature": "Divides the logits before sampling.",
-    "top_k": "Samples from only this many of the likeliest pieces. 0 is all.",
-    "top_p": "Samples from only the likeliest pieces that together reach this probability.",
+    "top_k": "Samples from only this many of the most likely tokens. 0 is all.",
+    "top_p": "Samples from only the most likely tokens that together reach this probability.",
     "samples": "How many samples MBR chooses among.",
     "seed": "The seed of sampling.",
     "keep_whitespace": "true leaves a source's tabs, indents and runs of spaces as they are.",
@@ -37,10 +37,17 @@ def define_config(flags: Flags, *, required: bool = True) -> None:
     flags.text(
         "config",
         "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, methods, finetune, "
-        "summarize, language_model) or a path, with an optional :variant. Change any key with --config.KEY=VALUE.",
+        "summarize, language_model) or a path, with an optional :variant, or a run's workdir. "
+        "Change any key with --config.KEY=VALUE.",
         required=required,
     )
-    flags.switch("trust_code", "Lets a run that train.init_from or train.teacher names import a researcher's module.")
+    flags.switch("trust_code", "Lets a run that --config, train.init_from or train.teacher names import its plugins.")
+
+
+def load_config(arguments: SimpleNamespace) -> Any:
+    from transformer.runs import configs
+
+    return configs.load_config(arguments.config, arguments.overrides, trust_code=arguments.trust_code)
 
 
 def define_model(flags: Flags, *, computes: bool = True, ensembles: bool = True) -> None:
@@ -91,14 +98,14 @@ def open_model(arguments: SimpleNamespace) -> "Translator":
         average_last=arguments.average_last,
         trust_code=arguments.trust_code,
     )
-    if translator.config.model.num_encoder_layers:
+    if translator.config.translates:
         with_options(translator.config.decode, decoding_options(arguments))  # Refuses a bad flag before any input.
     return translator
 
 
 def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     """The flags choose the corpus's languages or columns. Those that are languages direct a multilingual model too."""
-    from transformer.data.languages import is_language, means
+    from transformer.corpora.languages import is_language, means
 
     model = open_model(arguments)
     data, asked = model.config.data, (arguments.source_language or "", arguments.target_language or "")
@@ -108,7 +115,7 @@ def open_directed_model(arguments: SimpleNamespace) -> "Translator":
 
 
 def open_data(arguments: SimpleNamespace, source: str, target: str) -> list["Corpus"]:
-    from transformer.data.corpus import open_corpora
+    from transformer.corpora.corpus import open_corpora
 
     return open_corpora(data_name(arguments), languages_of(arguments, source, target))
 
@@ -124,7 +131,7 @@ def data_name(arguments: SimpleNamespace) -> str:
 
 def languages_of(arguments: SimpleNamespace, source: str, target: str) -> "Languages":
     """As the flags have them, or else as given."""
-    from transformer.data.languages import Languages
+    from transformer.corpora.languages import Languages
 
     source = source if arguments.source_language is None else arguments.source_language
     return Languages(source, arguments.target_language or target)

@@ -18,8 +18,8 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
+    from transformer.experiments.status import statuses
     from transformer.experiments.tables import as_text
-    from transformer.experiments.watching import statuses
 
     runs = statuses(arguments.operands)
     if arguments.json:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from transformer import storage
-from transformer.data.files import find_file
-from transformer.data.text import decode, read_lines, split_lines
+from transformer.corpora.files import find_file
+from transformer.corpora.text import decode, read_lines, split_lines
 from transformer.errors import UserError
 
 T = TypeVar("T")

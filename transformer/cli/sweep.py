@@ -31,13 +31,12 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
-    from transformer.config.loading import load_config
     from transformer.config.trials import choose, expand
     from transformer.console import log
     from transformer.experiments.children import Children
     from transformer.experiments.sweeping import checked, run_trials
 
-    config = load_config(arguments.config, arguments.overrides)
+    config = shared_flags.load_config(arguments)
     trials = choose(expand(config), arguments.trial)
     is_one_trial = len(arguments.trial or ()) == 1
     for key in arguments.overrides:

@@ -19,10 +19,9 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
-    from transformer.config.loading import load_config
     from transformer.console import log
 
-    config = load_config(arguments.config, arguments.overrides)
+    config = shared_flags.load_config(arguments)
     job_flags.check(arguments)
     if config.get("sweep", {}).get("trials"):
         log.warning("This config has a sweep, and `train` runs only the config that it starts from. See `sweep`.")

@@ -1,19 +1,34 @@
-"""Checks and converts a value by the type annotation of its field."""
+"""What a field's type annotation says: how to convert and check a value, and the key's traits."""
 
 import ast
 import dataclasses
+import enum
+import functools
 import json
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from transformer.errors import UserError, suggest
-from transformer.own_code import names_code
+from transformer.plugins import is_plugin
 
 T = TypeVar("T")
+
+
+class Trait(enum.Flag):
+    RUNTIME = enum.auto()  # It says how or where a run is carried out, and changes no result.
+    RESUMABLE = enum.auto()  # A resume may change it.
+    INHERITED = enum.auto()  # If it is unset, it comes from the run that train.init_from names.
+    TUNABLE = enum.auto()  # Trained weights may be used with another value of it.
+
+
+Runtime = Annotated[T, Trait.RUNTIME | Trait.RESUMABLE]
+Resumable = Annotated[T, Trait.RESUMABLE]
+Inherited = Annotated[T, Trait.INHERITED]
+Tunable = Annotated[T, Trait.TUNABLE]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +44,11 @@ class Choice:
     """One of these names, in any letter case, or a researcher's module:name."""
 
     names: tuple[str, ...]
-    aliases: tuple[tuple[str, str], ...] = ()
 
     def settle(self, value: str, key: str) -> str:
-        if names_code(value):
+        if is_plugin(value):
             return value
-        known = {name.lower(): name for name in self.names} | dict(self.aliases)
+        known = {name.lower(): name for name in self.names}
         if value.lower() not in known:
             raise UserError(f"{key} is {value!r}. {suggest(value, [*self.names, 'module:name'])}")
         return known[value.lower()]
@@ -66,8 +80,31 @@ def keys(cls: Any) -> list[dataclasses.Field[Any]]:
 
 
 def field_types(cls: type) -> dict[str, Any]:
+    """Without their traits."""
+    return {name: hint for name, (hint, _) in _annotations(cls).items()}
+
+
+def dotted_keys(cls: type, trait: Trait) -> list[str]:
+    """The keys that have this trait, or lie in a group that has it."""
+    return [
+        f"{group}.{name}"
+        for group, (hint, of_group) in _annotations(cls).items()
+        if dataclasses.is_dataclass(hint)
+        for name, (_, own) in _annotations(cast(type, hint)).items()
+        if trait in of_group | own
+    ]
+
+
+@functools.cache
+def _annotations(cls: type) -> dict[str, tuple[Any, Trait]]:
+    def separated(hint: Any) -> tuple[Any, Trait]:
+        base, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+        conditions = [mark for mark in marks if not isinstance(mark, Trait)]
+        traits = functools.reduce(Trait.__or__, (mark for mark in marks if isinstance(mark, Trait)), Trait(0))
+        return Annotated[base, *conditions] if conditions else base, traits
+
     hints = get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in keys(cls)}
+    return {field.name: separated(hints[field.name]) for field in keys(cls)}
 
 
 def defaults(cls: type) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from transformer import imports
 from transformer.config import fields
 from transformer.config.schema import Config, SweepConfig
 from transformer.errors import UserError, suggest
 
-_WITH_OPTIONS = ("model", "train", "optimizer")
+_WITH_OPTIONS = ("model", "data", "train", "optimizer")
 
 
 def blank_config() -> ConfigDict:
@@ -43,16 +44,17 @@ def shipped_configs() -> dict[str, Path]:
     return {file.stem: file for file in files if file.suffix == ".py" and file.stem != "__init__"}
 
 
-def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config with a shipped name or at a path, with an optional `:variant`, and overrides by dotted key."""
-    path, variant = find_config(os.fspath(name))
+def run_config_file(name: str) -> ConfigDict:
+    """The config with a shipped name or at a path, with an optional `:variant`."""
+    path, variant = find_config(name)
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is None:
-            raise UserError(f"{path} is not a config: it must define get_config(), which returns a ConfigDict.")
-        if variant and not inspect.signature(get_config).parameters:
-            raise UserError(f"The config {path.stem} has no variants. Leave out ':{variant}'.")
-        config = get_config(variant) if variant else get_config()
+        with imports.allowing(imports.neighbours(path)):
+            get_config = runpy.run_path(str(path)).get("get_config")
+            if get_config is None:
+                raise UserError(f"{path} is not a config: it must define get_config(), which returns a ConfigDict.")
+            if variant and not inspect.signature(get_config).parameters:
+                raise UserError(f"The config {path.stem} has no variants. Leave out ':{variant}'.")
+            config = get_config(variant) if variant else get_config()
     except UserError:
         raise
     except Exception as error:
@@ -61,7 +63,6 @@ def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         raise UserError(f"{place}: {type(error).__name__}: {error}") from error
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} returned {type(config).__name__}. It must return a ConfigDict.")
-    override(config, overrides or {})
     return config
 
 
@@ -86,14 +87,19 @@ def find_config(name: str) -> tuple[Path, str]:
         path = shipped.get(candidate, Path(os.path.expanduser(candidate)))
         if path.is_file():
             return path, chosen
-    raise UserError(f"{stem or name!r} is neither a file nor a shipped config. {suggest(stem or name, shipped)}")
+    raise UserError(
+        f"{stem or name!r} is neither a file, a workdir nor a shipped config. {suggest(stem or name, shipped)}"
+    )
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         _set(config, key, value)
-    if config.get("revisions"):  # What is asked for by name is no longer the recipe's to choose.
-        config.revisions = [revision for revision in config.revisions if revision[0] not in values]
+    if values.get("data.source_language") and str(config.data.get("task")).lower() == "causal_lm":
+        raise UserError(
+            "data.task=causal_lm reads no source, so data.source_language would be ignored. "
+            "To have the source as the prompt, set data.task=seq2seq."
+        )
 
 
 def _set(config: ConfigDict, key: str, value: Any) -> None:

@@ -15,7 +15,7 @@ TITLES = {
 }
 USUAL = ("bleu", "chrf", "paper_bleu", "token_bleu")
 ROUGE = ("rouge1", "rouge2", "rougeL")
-ONE_METRIC = Choice(tuple(TITLES), aliases=(("rouge", "rougeL"),))
+ONE_METRIC = Choice(tuple(TITLES))
 
 
 def metric_names(value: str, key: str) -> list[str]:

@@ -10,20 +10,22 @@ from transformer.config import fields
 from transformer.config.metrics import USUAL
 from transformer.config.schema import Config, ModelConfig
 from transformer.errors import UserError
-from transformer.own_code import names_code
+from transformer.plugins import is_plugin
+
+LANGUAGE_MODEL_ADVICE = "For a language model of one-sided text, set data.task=causal_lm."
 
 
 def resolve(config: ConfigDict) -> Config:
-    values = config.to_dict()
-    for key in ("sweep", "revisions"):
-        values.pop(key, None)
-    model = resolve_model(config)
+    model = ModelConfig.of(config)
+    values = {group: keys for group, keys in config.to_dict().items() if group != "sweep"}
     values["model"] = fields.values_of(model)
+    data = values.setdefault("data", {})
 
     def given(key: str) -> Any:
         group, name = key.split(".")
-        hint = fields.field_types(fields.field_types(Config)[group])[name]
-        return fields.convert(hint, values.get(group, {}).get(name), key)
+        cls = fields.field_types(Config)[group]
+        value = values.get(group, {}).get(name, fields.defaults(cls).get(name))
+        return fields.convert(fields.field_types(cls)[name], value, key)
 
     def is_unset(key: str) -> bool:
         group, name = key.split(".")
@@ -33,64 +35,47 @@ def resolve(config: ConfigDict) -> Config:
         values["optimizer"]["learning_rate"] = (model.d_model * max(given("optimizer.warmup_steps"), 1)) ** -0.5
     if is_unset("optimizer.decay_steps"):
         values["optimizer"]["decay_steps"] = max(given("train.steps"), 1)
+    if is_unset("data.task"):
+        data["task"] = "seq2seq" if given("data.source_language") or given("data.directions") else "causal_lm"
+    longest = given("data.max_length")
+    if given("data.task") == "causal_lm":
+        data["source_language"] = ""
+    elif not model.has_encoder:  # The decoder reads both sides.
+        both = min(longest + (given("data.target_max_length") or longest), 16384)
+        if model.positions == "learned" and not model.max_positions and not given("train.init_from"):
+            model = dataclasses.replace(model, max_positions=both)
+            values["model"]["max_positions"] = both
+        longest = min(both, model.most_positions(longest))
     if is_unset("data.row_length"):
-        values["data"]["row_length"] = given("data.max_length")
-    if not model.num_encoder_layers:
-        values["data"]["source_language"] = ""
+        data["row_length"] = longest
+
     resolved = fields.build(Config, values)
-    data = resolved.data
-    if (data.source_language, data.target_language) not in data.every_direction:
-        resolved = dataclasses.replace(resolved, data=data.towards(*data.every_direction[0]))
-    _check_data(resolved)
-    _check_together(resolved)
-    _check_metrics(resolved)
-    _check_objective(resolved)
+    directions = resolved.data.every_direction
+    if (resolved.data.source_language, resolved.data.target_language) not in directions:
+        resolved = dataclasses.replace(resolved, data=resolved.data.towards(*directions[0]))
+    for check in (_check_task, _check_data, _check_together, _check_metrics, _check_objective):
+        check(resolved)
     return resolved
 
 
-def resolve_model(config: ConfigDict) -> ModelConfig:
-    if not isinstance(config, ConfigDict) or "model" not in config:
-        raise UserError("This needs a whole config, such as transformer.load_config('base') returns.")
-    values = config.model.to_dict()
-    hints = fields.field_types(ModelConfig)
-    d_model, heads = (fields.convert(hints[key], values.get(key), f"model.{key}") for key in ("d_model", "num_heads"))
-    for name in ("d_k", "d_v"):
-        if values.get(name) is None:
-            if d_model % heads:
-                raise UserError(
-                    f"model.num_heads={heads} does not divide model.d_model={d_model}. "
-                    "Change one of them, or set model.d_k and model.d_v."
-                )
-            values[name] = d_model // heads
-    values["num_kv_heads"] = values.get("num_kv_heads") or 0
-    model = fields.build(ModelConfig, values, "model.")
-    _check_model(model)
-    return model
-
-
-def _check_model(model: ModelConfig) -> None:
-    if model.positions == "rotary" and model.d_k % 2:
-        raise UserError(f"Rotary positions turn pairs of dimensions, but model.d_k is {model.d_k}. Make it even.")
-    if model.positions == "relative" and model.relative_distance <= model.relative_buckets // 2:
+def _check_task(config: Config) -> None:
+    """Whether the architecture can read the task's examples."""
+    model, data = config.model, config.data
+    if data.options and not is_plugin(data.task):
+        raise UserError(f"Nothing reads data.options.{next(iter(data.options))}. They are for a data.task of your own.")
+    if data.task == "seq2seq" and not data.source_language:
+        raise UserError(f"data.task=seq2seq needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
+    if data.task != "causal_lm":
+        return
+    if model.has_encoder:
         raise UserError(
-            f"Half of model.relative_buckets={model.relative_buckets} hold one distance each, so "
-            f"model.relative_distance={model.relative_distance} leaves nothing for the rest. Raise it."
+            "data.task=causal_lm has no source for an encoder to read. "
+            "Set model.num_encoder_layers=0, or train on pairs with data.task=seq2seq."
         )
-    if model.num_heads % model.kv_heads:
-        raise UserError(
-            f"model.num_kv_heads={model.num_kv_heads} does not divide model.num_heads={model.num_heads}. "
-            "Each key head serves a whole number of query heads."
-        )
-    if names_code(model.attention) and model.attention_dropout:
-        raise UserError(
-            f"model.attention_dropout would have no effect on {model.attention}. "
-            "Set it to 0, and give your attention its own rate in model.options."
-        )
-    if names_code(model.attention) and model.positions == "relative":
-        raise UserError(
-            f"model.positions=relative adds to the scores, and so would have no effect on {model.attention}. "
-            "Choose other positions, and add a bias in your attention."
-        )
+    about_sources = ("directions", "synthetic", "target_max_length", "case_noise", "copy_noise", "source_prefix")
+    given = [f"data.{key}" for key in about_sources if getattr(data, key)]
+    if given := given + ["model.prefix_attention"] * model.prefix_attention:
+        raise UserError(f"{given[0]} is about sources, and data.task=causal_lm has none. Use data.task=seq2seq.")
 
 
 def _check_objective(config: Config) -> None:
@@ -102,7 +87,7 @@ def _check_objective(config: Config) -> None:
             )
     if train.options and not train.objective:
         raise UserError(f"Nothing reads train.options.{next(iter(train.options))}. Name its train.objective.")
-    if optimizer.options and optimizer.name in ("adam", "muon") and not names_code(optimizer.schedule):
+    if optimizer.options and optimizer.name in ("adam", "muon") and not is_plugin(optimizer.schedule):
         raise UserError(
             f"Nothing reads optimizer.options.{next(iter(optimizer.options))}: {optimizer.name} has keys of its own. "
             "The options are for adafactor, or your own optimizer.name or optimizer.schedule."
@@ -115,16 +100,12 @@ def _check_objective(config: Config) -> None:
 
 def _check_data(config: Config) -> None:
     model, data = config.model, config.data
-    if model.num_encoder_layers and not data.source_language:
-        raise UserError("data.source_language is empty. Set it, or set model.num_encoder_layers=0 for one-sided text.")
-    for key in ("directions", "synthetic", "target_max_length", "case_noise", "copy_noise"):
-        if getattr(data, key) and not model.num_encoder_layers:
-            raise UserError(f"data.{key} is about sources and their targets, and a language model has no source.")
     directions = [(source.casefold(), target.casefold()) for source, target in data.every_direction]
     if data.directions and (len(set(directions)) < len(directions) or any(a == b for a, b in directions)):
         raise UserError(f"data.directions is {data.directions!r}. Name each once, from one language to another.")
     if data.source_language.casefold() == data.target_language.casefold():
-        raise UserError(f"data.source_language and data.target_language are both {data.target_language!r}. Change one.")
+        advice = "Change one." if model.has_encoder else f"Change one. {LANGUAGE_MODEL_ADVICE}"
+        raise UserError(f"data.source_language and data.target_language are both {data.target_language!r}. {advice}")
     if data.temperature != 1 and not data.directions:
         raise UserError("data.temperature balances data.directions, which is empty. To sample, use decode.temperature.")
     if data.max_length > model.most_positions(data.max_length):
@@ -145,7 +126,7 @@ def _check_data(config: Config) -> None:
 
 def _check_metrics(config: Config) -> None:
     train = config.train
-    if (len(train.all_metrics) > len(USUAL) or train.best_by != "loss") and not config.model.num_encoder_layers:
+    if (len(train.all_metrics) > len(USUAL) or train.best_by != "loss") and not config.translates:
         raise UserError("A language model is scored by its loss alone. Leave out train.metrics and train.best_by.")
     if train.best_by != "loss" and not config.data.valid:
         raise UserError(f"train.best_by={train.best_by} needs a validation set. Set data.valid.")

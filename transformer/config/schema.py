@@ -1,7 +1,7 @@
 """Every config key, with its type and range. docs/config.md says what each one does.
 
-The paper's values are in configs/base.py. A default here is what a workdir saved before the key existed gets, so it
-means the earlier behaviour and never changes.
+The paper's values are in configs/base.py. A default here is the right value for a new run. A workdir that was saved
+before the key existed gets its value from runs/migrations.py.
 """
 
 import dataclasses
@@ -9,11 +9,11 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
-from transformer.config.fields import Choice, Must, listed, not_a_key, values_of
+from transformer.config import fields
+from transformer.config.fields import Choice, Inherited, Must, Resumable, Runtime, Tunable, listed
 from transformer.config.metrics import ONE_METRIC, USUAL, metric_names
-from transformer.own_code import names_code
-
-FORMAT_VERSION = 2
+from transformer.errors import UserError
+from transformer.plugins import is_plugin
 
 Positive = Annotated[int, Must("1 or more", lambda n: n >= 1)]
 Count = Annotated[int, Must("0 or more", lambda n: n >= 0)]
@@ -34,12 +34,13 @@ Directions = Annotated[
 ]
 Callbacks = Annotated[
     str,
-    Must("a list of wandb and module:name", lambda value: all(n == "wandb" or names_code(n) for n in listed(value))),
+    Must("a list of wandb and module:name", lambda value: all(n == "wandb" or is_plugin(n) for n in listed(value))),
 ]
-Code = Annotated[str, Must("empty or module:name", lambda name: not name or names_code(name))]
+Code = Annotated[str, Must("empty or module:name", lambda name: not name or is_plugin(name))]
 Checkpoint = Annotated[
     str, Must("best, last, average, ema or a step", lambda name: re.fullmatch("best|last|average|ema|[0-9]+", name))
 ]
+RowLength = Annotated[int, Must("from 2 to 16384", lambda n: 2 <= n <= 16384)]
 Axis = Annotated[int, Must("1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)]
 
 
@@ -53,9 +54,9 @@ class ModelConfig:
     num_kv_heads: Count = 0
     d_k: Positive
     d_v: Positive
-    dropout: Fraction
-    attention_dropout: Fraction = 0.0
-    token_dropout: Fraction = 0.0
+    dropout: Tunable[Fraction]
+    attention_dropout: Tunable[Fraction] = 0.0
+    token_dropout: Tunable[Fraction] = 0.0
     norm: Literal["post", "pre"]
     norm_type: Literal["layer", "rms"] = "layer"
     norm_epsilon: PositiveReal = 1e-6
@@ -71,29 +72,71 @@ class ModelConfig:
     attention: Annotated[str, Choice(("scaled_dot", "plain", "dot", "additive"))]
     attention_bias: bool = False
     qk_norm: bool = False
+    prefix_attention: Tunable[bool] = False
     qkv_gain: PositiveReal = 1.0
     tie: Literal["all", "target", "inputs", "none"] = "all"
     scale_embeddings: bool = True
     embedding_norm: bool = False
     scale_output: bool = False
     output_bias: bool = False
-    lora_rank: Count = 0
+    lora_rank: Tunable[Count] = 0
     encoder_layer: Code = ""
     decoder_layer: Code = ""
-    options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    dtype: Dtype = "auto"
+    options: Tunable[dict[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
+    dtype: Tunable[Dtype] = "auto"
 
-    layer_index: int = not_a_key(0)  # In its stack, of the layer that is built with this config.
-    remat: bool = not_a_key(False)
-    fused_kernel: str = not_a_key("")
-    thin_products: bool = not_a_key(False)
+    layer_index: int = fields.not_a_key(0)  # In its stack, of the layer that is built with this config.
 
     @classmethod
     def of(cls, config: Any) -> "ModelConfig":
         """The `model` group of what `load_config` returns, with its unset values worked out."""
-        from transformer.config.resolving import resolve_model
+        if not hasattr(config, "to_dict") or "model" not in config:
+            raise UserError("This needs a whole config, such as transformer.load_config('base') returns.")
+        values = config.model.to_dict()
+        d_model, heads = (fields.convert(Positive, values.get(key), f"model.{key}") for key in ("d_model", "num_heads"))
+        unset = [name for name in ("d_k", "d_v") if values.get(name) is None]
+        if unset and d_model % heads:
+            raise UserError(
+                f"model.num_heads={heads} does not divide model.d_model={d_model}. "
+                "Change one of them, or set model.d_k and model.d_v."
+            )
+        values |= dict.fromkeys(unset, d_model // heads) | {"num_kv_heads": values.get("num_kv_heads") or 0}
+        model = fields.build(cls, values, "model.")
+        model._check()
+        return model
 
-        return resolve_model(config)
+    def _check(self) -> None:
+        if self.positions == "rotary" and self.d_k % 2:
+            raise UserError(f"Rotary positions turn pairs of dimensions, but model.d_k is {self.d_k}. Make it even.")
+        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
+            raise UserError(
+                f"Half of model.relative_buckets={self.relative_buckets} hold one distance each, so "
+                f"model.relative_distance={self.relative_distance} leaves nothing for the rest. Raise it."
+            )
+        if self.num_heads % self.kv_heads:
+            raise UserError(
+                f"model.num_kv_heads={self.num_kv_heads} does not divide model.num_heads={self.num_heads}. "
+                "Each key head serves a whole number of query heads."
+            )
+        if is_plugin(self.attention) and self.attention_dropout:
+            raise UserError(
+                f"model.attention_dropout would have no effect on {self.attention}. "
+                "Set it to 0, and give your attention its own rate in model.options."
+            )
+        if is_plugin(self.attention) and self.positions == "relative":
+            raise UserError(
+                f"model.positions=relative adds to the scores, and so would have no effect on {self.attention}. "
+                "Choose other positions, and add a bias in your attention."
+            )
+        if self.prefix_attention and self.has_encoder:
+            raise UserError(
+                "model.prefix_attention is for the prompt of a decoder-only model. An encoder attends both ways "
+                "already. Leave it out, or set model.num_encoder_layers=0."
+            )
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.num_encoder_layers > 0
 
     @property
     def kv_heads(self) -> int:
@@ -101,37 +144,40 @@ class ModelConfig:
 
     def most_positions(self, max_length: int) -> float:
         """A learned table ends, and JAX would silently reuse its last row."""
-        return self.max_positions or (max_length if self.positions == "learned" else math.inf)
+        return float(self.max_positions or (max_length if self.positions == "learned" else math.inf))
 
     @property
-    def own_code(self) -> dict[str, str]:
+    def plugins(self) -> dict[str, str]:
         """The keys that name a researcher's module."""
         keys = ("attention", "encoder_layer", "decoder_layer")
-        return {f"model.{key}": getattr(self, key) for key in keys if names_code(getattr(self, key))}
+        return {f"model.{key}": getattr(self, key) for key in keys if is_plugin(getattr(self, key))}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    root: str = "."
-    cache: str = "~/.cache/transformer"
-    download: Literal["", "multi30k", "multi30k-tokenised"] = ""
+    task: Annotated[str, Choice(("seq2seq", "causal_lm"))] = "seq2seq"
+    options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    root: Runtime[str] = "."
+    cache: Runtime[str] = "~/.cache/transformer"
+    download: Runtime[Literal["", "multi30k", "multi30k-tokenised"]] = ""
     seed: Seed = 0
-    train: str
-    valid: str
-    test: str
-    synthetic: str = ""
-    source_language: str
-    target_language: Annotated[str, Must("a language code or a column's name", bool)]
-    directions: Directions = ""
+    # A resume compares the content that these name, and not the names.
+    train: Resumable[str]
+    valid: Resumable[str]
+    test: Resumable[str]
+    synthetic: Resumable[str] = ""
+    source_language: Inherited[str]
+    target_language: Inherited[Annotated[str, Must("a language code or a column's name", bool)]]
+    directions: Inherited[Directions] = ""
     temperature: Annotated[float, Must("1 or more", lambda x: x >= 1)] = 1.0
-    source_prefix: str = ""
-    vocab_size: Positive
-    vocabulary: str = ""
+    source_prefix: Inherited[str] = ""
+    vocab_size: Inherited[Positive]
+    vocabulary: Resumable[str] = ""
     vocabulary_sample: Positive = 1_000_000
-    max_length: Annotated[int, Must("from 2 to 16384", lambda n: 2 <= n <= 16384)]
-    row_length: Annotated[int, Must("from 2 to 16384", lambda n: 2 <= n <= 16384)]
-    target_max_length: Annotated[int, Must("0, or from 2 to 16384", lambda n: n == 0 or 2 <= n <= 16384)] = 0
-    truncate: bool = False
+    max_length: Inherited[RowLength]
+    row_length: RowLength
+    target_max_length: Inherited[Annotated[int, Must("0, or from 2 to 16384", lambda n: n == 0 or 2 <= n <= 16384)]] = 0
+    truncate: Inherited[bool] = False
     max_length_ratio: Annotated[float, Must("1 or more, or 0 for no limit", lambda x: x == 0 or x >= 1)] = 0.0
     drop_duplicates: bool = False
     drop_overlap: bool = False
@@ -161,42 +207,44 @@ class DataConfig:
         return self.max_length, self.target_max_length or self.max_length
 
     @property
-    def row_lengths(self) -> tuple[int, int]:
-        """Of the source's side and of the target's, which is in proportion."""
-        return self.row_length, self.max_lengths[1] * self.row_length // self.max_length
+    def has_plain_task(self) -> bool:
+        """Whether a record is one example, whose target tokens all have the weight 1."""
+        return self.task in ("seq2seq", "causal_lm")
 
     @property
     def variants(self) -> int:
         """How many versions of the training text are prepared."""
-        return self.noise_variants if self.bpe_dropout or self.case_noise or self.copy_noise or self.transform else 1
+        is_noised = self.bpe_dropout or self.case_noise or self.copy_noise or self.transform or is_plugin(self.task)
+        return self.noise_variants if is_noised else 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    steps: Count
+    steps: Resumable[Count]
     batch_tokens: Positive
-    microbatches: Positive = 1
-    remat: bool = False
-    fused_attention: bool = False
-    fused_loss: bool = True
+    microbatches: Runtime[Positive] = 1
+    remat: Runtime[bool] = False
+    fused_attention: Runtime[bool] = False
+    fused_loss: Runtime[bool] = True
     label_smoothing: Fraction
     r_drop: NonNegative = 0.0
-    teacher: str = ""
+    teacher: Resumable[str] = ""
     teacher_weight: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
     objective: Code = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     trainable: str = ""
-    callbacks: Callbacks = ""
-    metrics: str = ""
-    best_by: Annotated[str, Choice(("loss", *ONE_METRIC.names), ONE_METRIC.aliases)] = "loss"
-    log_every: Positive
-    eval_every: Positive
-    evals_per_bleu: Positive = 1
-    checkpoint_every: Positive
-    profile_steps: Count = 0
-    patience: Count = 0
+    callbacks: Runtime[Callbacks] = ""
+    metrics: Resumable[str] = ""
+    best_by: Annotated[str, Choice(("loss", *ONE_METRIC.names))] = "loss"
+    log_every: Runtime[Positive]
+    eval_every: Resumable[Positive]
+    evals_per_bleu: Resumable[Positive] = 1
+    checkpoint_every: Resumable[Positive]
+    profile_steps: Runtime[Count] = 0
+    patience: Resumable[Count] = 0
     init_from: str = ""
-    score_test: bool = True
+    score_test: Runtime[bool] = True
+    accept_changed_code: Runtime[bool] = False
 
     @property
     def passes(self) -> int:
@@ -248,8 +296,8 @@ class DecodeConfig:
     top_p: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
     samples: Annotated[int, Must("from 1 to 1024", lambda n: 1 <= n <= 1024)] = 16
     seed: Seed = 0
-    keep_whitespace: bool = False  # Not the earlier behaviour, in which a tab spoilt a translation.
-    batch_size: Positive = 64
+    keep_whitespace: bool = False
+    batch_size: Runtime[Positive] = 64
     dtype: Dtype = "auto"
     checkpoint: Checkpoint
     average_last: Positive
@@ -274,26 +322,54 @@ class SweepConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     seed: Seed = 0
-    model: ModelConfig
+    model: Inherited[ModelConfig]
     data: DataConfig
     train: TrainConfig
     optimizer: OptimizerConfig
-    decode: DecodeConfig
-    mesh: MeshConfig
-    # A run keeps the format that it began in, and with it the same batches and random draws.
-    format_version: int = not_a_key(FORMAT_VERSION)
+    decode: Resumable[Inherited[DecodeConfig]]
+    mesh: Runtime[MeshConfig]
 
     @property
-    def own_code(self) -> list[str]:
+    def plugins(self) -> list[str]:
         """Every module:name that training imports."""
-        named = [self.data.transform, self.train.objective, self.optimizer.name, self.optimizer.schedule]
-        named += [*listed(self.train.callbacks), *self.train.all_metrics]
-        return [*self.model.own_code.values(), *filter(names_code, named)]
+        return [*self.training_plugins, *filter(is_plugin, [*listed(self.train.callbacks), *self.train.all_metrics])]
 
     @property
-    def is_imported(self) -> bool:
-        """A published model has no corpus."""
+    def training_plugins(self) -> list[str]:
+        """Those that the weights depend on."""
+        named = [self.data.task, self.data.transform, self.train.objective, self.train.best_by]
+        return [
+            *self.model.plugins.values(),
+            *filter(is_plugin, [*named, self.optimizer.name, self.optimizer.schedule]),
+        ]
+
+    @property
+    def has_only_weights(self) -> bool:
+        """What `import` and `save` write has no corpus, and no training to resume."""
         return not self.data.train
+
+    @property
+    def translates(self) -> bool:
+        return bool(self.data.source_language)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the decoder reads each source before its target."""
+        return not self.model.has_encoder and self.data.task != "causal_lm"
+
+    @property
+    def row_lengths(self) -> tuple[int, int]:
+        """Of the encoder's rows, which is 0 without an encoder, and of the decoder's."""
+        data = self.data
+        if not self.model.has_encoder:
+            return 0, data.row_length
+        return data.row_length, data.max_lengths[1] * data.row_length // data.max_length
+
+    @property
+    def longest_example(self) -> int:
+        """The most tokens in a source and its target together."""
+        both, positions = sum(self.data.max_lengths), self.model.most_positions(self.data.max_length)
+        return int(min(both, self.data.row_length, positions)) if self.has_prompts else both
 
     @property
     def rows(self) -> int:
@@ -301,12 +377,12 @@ class Config:
         return self.train.batch_tokens // self.data.row_length
 
     @property
-    def slots(self) -> int:
-        """What a step trains on, on the target's side. A batch that is run twice counts twice."""
-        return self.rows * self.data.row_lengths[1] * self.train.passes
+    def padded_tokens(self) -> int:
+        """What the decoder reads in a step, with padding. A batch that is run twice counts twice."""
+        return self.rows * self.row_lengths[1] * self.train.passes
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
-        groups = values_of(self)
+        groups = fields.values_of(self)
         flat = {"seed": groups.pop("seed")}
         return flat | {f"{name}.{key}": value for name, group in groups.items() for key, value in group.items()}

@@ -1,1 +1,1 @@
-"""From corpus files to packed batches. Knows no model."""
+"""From records to batches: tasks make examples, which are cached, packed into rows and loaded by step."""

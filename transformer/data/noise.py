@@ -1,7 +1,6 @@
 """Changes to training text, which teach a model what clean corpora lack."""
 
 import hashlib
-import inspect
 import random
 import re
 import string
@@ -9,12 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from transformer import plugins
 from transformer.config.schema import DataConfig
-from transformer.data.corpus import nfc
-from transformer.data.languages import Pair
-from transformer.own_code import Hook, describe, explaining_mistakes, locate
-
-_TRANSFORM = Hook("data.transform", "a function of (source, target, rng) that returns (source, target) or None")
+from transformer.corpora.corpus import nfc
+from transformer.corpora.languages import Pair
 
 # What is copied and not translated, each kind with its weight. # is a digit, 9 a few, W a word, and * an emoji.
 _KINDS = {
@@ -36,7 +33,7 @@ class Noise:
         self._config = config
         self._rng = random.Random(f"{config.seed} {variant}")
         self._their_rng = np.random.default_rng([config.seed, variant])
-        self._transform = _TRANSFORM.function(config.transform, arguments=3) if config.transform else None
+        self._transform = plugins.load("data.transform", config.transform) if config.transform else None
         self._copies = _Copies(self._rng)
 
     def __call__(self, pairs: Iterable[tuple[int, Pair]]) -> Iterator[tuple[int, Pair | None]]:
@@ -51,17 +48,17 @@ class Noise:
             yield index, noised
 
     def _transformed(self, transform: Callable[..., object], pair: Pair) -> Pair | None:
-        with explaining_mistakes():
+        with plugins.explaining_mistakes():
             result = transform(*pair, self._their_rng)
         if result is None:
             return None
         if not isinstance(result, tuple | list) or len(result) != 2 or not all(isinstance(s, str) for s in result):
-            raise _TRANSFORM.refusal(self._config.transform, f"returns {describe(result)}")
+            raise plugins.refusal("data.transform", self._config.transform, f"returns {plugins.describe(result)}")
         return nfc(str(result[0])), nfc(str(result[1]))
 
 
 class _Copies:
-    """Strings that a translation must keep. A model copies only the pieces that it has practised, so they vary."""
+    """Strings that a translation must keep. A model copies only the tokens that it has practised, so they vary."""
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
@@ -101,9 +98,9 @@ class _Copies:
 
 def noise_fingerprint(config: DataConfig) -> list[object]:
     """Of the noise in the text. It changes when the transform's module does."""
-    code = []
-    if config.transform:
-        function, place = _TRANSFORM.function(config.transform, arguments=3), locate(config.transform)
-        files = [place] if place.is_file() else sorted(place.rglob("*.py"))
-        code = [file.read_bytes() for file in files] or [inspect.getsource(function).encode()]  # As in a notebook.
-    return [config.case_noise, config.copy_noise, config.transform, hashlib.sha256(b"".join(code)).hexdigest()]
+    return [config.case_noise, config.copy_noise, code_fingerprint(config.transform)]
+
+
+def code_fingerprint(name: str) -> list[str]:
+    code = plugins.source_code(name).values() if plugins.is_plugin(name) else ()
+    return [name, hashlib.sha256(b"".join(code)).hexdigest()]

@@ -1,4 +1,4 @@
-"""Plans which pairs share a row, from their lengths alone."""
+"""Plans which examples share a row, from their lengths alone."""
 
 import numpy as np
 from jaxtyping import Int, Integer
@@ -7,14 +7,14 @@ _PILE = 2048
 _PILES_AT_ONCE = 256
 
 
-def pack(lengths: Integer[np.ndarray, "pairs 2"], row_lengths: int | tuple[int, int]) -> Int[np.ndarray, " pairs"]:
-    """The row of each pair, by first-fit decreasing on both sides at once.
+def pack(lengths: Integer[np.ndarray, "examples 2"], row_lengths: tuple[int, int]) -> Int[np.ndarray, " examples"]:
+    """The row of each example, by first-fit decreasing on both sides at once.
 
-    First-fit is sequential and quadratic. So the pairs are dealt into piles with the same mix of lengths, and NumPy
+    First-fit is sequential and quadratic. So the examples are dealt into piles with the same mix of lengths, and NumPy
     packs many piles in step. That takes linear time, and wastes at most one row in each pile.
     """
-    # Ties are mixed, so that pairs longer on one side share a row with pairs longer on the other.
-    room = np.broadcast_to(np.int16(row_lengths), 2)  # type: ignore[arg-type]
+    # Ties are mixed, so that examples longer on one side share a row with examples longer on the other.
+    room = np.array([row_lengths[0] or row_lengths[1], row_lengths[1]], np.int16)
     sizes = np.maximum(lengths[:, 0], lengths[:, 1].astype(np.int32) * room[0] // room[1]).astype(np.int16)
     order = np.random.RandomState(0).permutation(len(lengths))
     order = order[np.argsort(-sizes[order], kind="stable")]

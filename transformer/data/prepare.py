@@ -1,8 +1,10 @@
-"""Learns the vocabulary and tokenises the corpus, once, into `data.cache`."""
+"""Learns the vocabulary and makes the task's examples, once, into `data.cache`."""
 
 import dataclasses
 import hashlib
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,23 @@ import numpy as np
 from etils import epath
 
 from transformer import storage
-from transformer.config.schema import DataConfig
+from transformer.config.resolving import LANGUAGE_MODEL_ADVICE
+from transformer.config.schema import Config, DataConfig
 from transformer.console import log
-from transformer.data.batch import TokenPairs
+from transformer.corpora.directions import balanced_weights
+from transformer.corpora.languages import Languages
+from transformer.corpora.names import resolve_name
+from transformer.corpora.sets import TextSet
 from transformer.data.cache import cached
-from transformer.data.directions import balanced_weights
-from transformer.data.languages import Languages
-from transformer.data.learning import learn_vocabulary
 from transformer.data.loader import Variant
-from transformer.data.names import resolve_name
-from transformer.data.noise import noise_fingerprint
-from transformer.data.selection import Selection, describe
-from transformer.data.sets import TextSet
-from transformer.data.tokenising import token_type, tokenise, tokenizer_for
-from transformer.data.tokenizer import Tokenizer
-from transformer.data.vocabulary import Vocabulary
+from transformer.data.noise import code_fingerprint, noise_fingerprint
+from transformer.data.splits import Splits, describe
+from transformer.data.tokenising import read_examples, teachers_margin, tokenise, tokenizer_for
+from transformer.data.train_tokenizer import train_tokenizer
+from transformer.errors import UserError
+from transformer.plugins import is_plugin
+from transformer.tokenizers.protocol import Tokenizer
+from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,45 +43,67 @@ class PreparedData:
     hashes: dict[str, str]  # Of each split's content, whatever its format and place.
     folder: Path
 
+    @property
+    def fields(self) -> list[str]:
+        """What a researcher's task adds to each batch."""
+        return [name for name in self.variants[0].examples.values if name != "weights"]
 
-def prepare(config: DataConfig, tokenizer: Tokenizer | None = None) -> PreparedData:
-    """A run that has a tokenizer already passes it in."""
-    selection = Selection(config)
-    tokenizer = (tokenizer or named_vocabulary(config) or learn_vocabulary(selection)).directed(config)
+
+def prepare(config: Config, tokenizer: Tokenizer | None = None, teachers: Sequence[DataConfig] = ()) -> PreparedData:
+    """A run that has a tokenizer already passes it in. Each of `teachers` says how one frames its sources."""
+    try:
+        return _prepare(config, Splits(config.data), tokenizer, teachers)
+    except UserError as error:
+        is_about_pairs = re.search(r"Found no corpus|column|--(source|target)_language", str(error))
+        if config.has_prompts and config.data.task == "seq2seq" and is_about_pairs:
+            raise UserError(f"{error}\n{LANGUAGE_MODEL_ADVICE}") from None
+        raise
+
+
+def _prepare(
+    config: Config, splits: Splits, tokenizer: Tokenizer | None, teachers: Sequence[DataConfig]
+) -> PreparedData:
+    data = config.data
+    tokenizer = (tokenizer or named_vocabulary(data) or train_tokenizer(splits)).directed(data)
 
     def build(folder: Path) -> None:
-        variants = [tokenise(selection, tokenizer, variant, folder) for variant in range(config.variants)]
-        storage.write_json(epath.Path(folder / "summary.json"), {"variants": variants, "held_out": selection.held_out})
+        variants = [tokenise(config, splits, tokenizer, teachers, variant, folder) for variant in range(data.variants)]
+        storage.write_json(epath.Path(folder / "summary.json"), {"variants": variants, "held_out": splits.held_out})
 
-    framing = [tokenizer.sha256, config.source_prefix, config.max_lengths, config.truncate, config.max_length_ratio]
-    noise = [*noise_fingerprint(config), config.bpe_dropout, config.variants]
-    folder = cached(config.cache, "tokens", [selection.fingerprint, framing, noise], build)
+    own_framings = {
+        n: [one.source_prefix, bool(one.synthetic)]
+        for n, one in enumerate(teachers)
+        if teachers_margin(data, one, tokenizer)
+    }
+    task = [code_fingerprint(data.task), data.options, tokenizer.sha256, data.source_prefix, own_framings]
+    limits = [data.max_lengths, config.longest_example, data.truncate, data.max_length_ratio]
+    limits += [config.model.has_encoder] * is_plugin(data.task)  # Its sources are checked for an encoder.
+    noise = [*noise_fingerprint(data), data.bpe_dropout, data.variants]
+    folder = cached(data.cache, "tokens", [splits.fingerprint, task, limits, noise], build)
+
+    def read_variant(number: int, sizes: list[int]) -> Variant:
+        starts = [tokenizer_for(corpus, tokenizer, data).start for corpus in splits.corpora]
+        start = starts[0] if len(set(starts)) == 1 else np.repeat(np.array(starts, np.int32), sizes)
+        own = read_examples(folder / str(number), tokenizer, start)
+        theirs = {n: read_examples(folder / f"{number}-teacher-{n}", tokenizer, start) for n in own_framings}
+        corpora = list(zip(sizes, balanced_weights(splits.corpora, sizes, data.temperature), strict=True))
+        return Variant(own, corpora, [theirs.get(n, own) for n in range(len(teachers))])
 
     summary = json.loads((folder / "summary.json").read_bytes())
     summaries = summary["variants"]
-    variants = [_variant(selection, tokenizer, folder, n, one["sizes"]) for n, one in enumerate(summaries)]
+    variants = [read_variant(number, one["sizes"]) for number, one in enumerate(summaries)]
     held_out = {
         split: [TextSet(name, Languages(*sides), list(map(tuple, examples))) for name, sides, examples in sets]
         for split, sets in summary["held_out"].items()
     }
-    _report(selection, variants[0], summaries[0])
+    _report(splits, variants[0], summaries[0])
     hashes = _hashes(summaries, variants, held_out)
     return PreparedData(tokenizer, variants, held_out, summaries[0]["dropped"], summaries[0]["cut"], hashes, folder)
 
 
-def named_vocabulary(config: DataConfig) -> Vocabulary | None:
+def named_vocabulary(config: DataConfig) -> SentencePieceTokenizer | None:
     """`data.vocabulary`, which like a corpus is relative to `data.root`."""
-    return Vocabulary.load(resolve_name(config.vocabulary, config.root)) if config.vocabulary else None
-
-
-def _variant(selection: Selection, tokenizer: Tokenizer, folder: Path, number: int, sizes: list[int]) -> Variant:
-    config = selection.config
-    tokens = np.asarray(np.memmap(folder / f"tokens-{number}.bin", token_type(tokenizer), "r"))
-    lengths = np.asarray(np.memmap(folder / f"lengths-{number}.bin", np.uint16, "r")).reshape(-1, 2)
-    starts = [tokenizer_for(corpus, tokenizer, config).start for corpus in selection.corpora]
-    start = starts[0] if len(set(starts)) == 1 else np.repeat(np.int32(starts), sizes)  # type: ignore[arg-type]
-    weights = balanced_weights(selection.corpora, sizes, config.temperature)
-    return Variant(TokenPairs(tokens, lengths, start), list(zip(sizes, weights, strict=True)))
+    return SentencePieceTokenizer.load(resolve_name(config.vocabulary, config.root)) if config.vocabulary else None
 
 
 def _hashes(summaries: list[Any], variants: list[Variant], held_out: dict[str, list[TextSet]]) -> dict[str, str]:
@@ -87,15 +113,16 @@ def _hashes(summaries: list[Any], variants: list[Variant], held_out: dict[str, l
     ]
     contents: dict[str, Any] = {"train": train}
     for split, sets in held_out.items():
-        contents[split] = [example[:2] for one in sets if one.name == sets[0].name for example in one.examples]
+        contents[split] = [example[:2] for one in sets if one.name == sets[0].name for example in one.records]
     return {split: hashlib.sha256(json.dumps(content).encode()).hexdigest() for split, content in contents.items()}
 
 
-def _report(selection: Selection, variant: Variant, summary: dict[str, Any]) -> None:
-    config, pairs, dropped, cut = selection.config, variant.pairs, summary["dropped"], summary["cut"]
+def _report(splits: Splits, variant: Variant, summary: dict[str, Any]) -> None:
+    config, pairs, dropped, cut = splits.config, variant.examples, summary["dropped"], summary["cut"]
     noised = f", in each of {config.variants} noised variants" if config.variants > 1 else ""
+    kind = "pairs" if config.task == "seq2seq" else "examples"
     log.info(
-        f"{len(pairs.lengths):,} training pairs, {len(pairs.tokens):,} tokens{noised}. Dropped: {describe(dropped)}."
+        f"{len(pairs.lengths):,} training {kind}, {len(pairs.tokens):,} tokens{noised}. Dropped: {describe(dropped)}."
     )
     too_long = sum(count for reason, count in dropped.items() if reason.startswith("longer"))
     if too_long > len(pairs.lengths) / 10:
@@ -103,14 +130,14 @@ def _report(selection: Selection, variant: Variant, summary: dict[str, Any]) -> 
     for column, side in enumerate(("source", "target")):
         if lost := cut.get(f"{side}_pieces"):
             share, most = lost / (lost + pairs.lengths[:, column].sum()), config.max_lengths[column]
-            log.info(f"Cut {cut[f'{side}s']:,} {side}s to {most} pieces, which loses {share:.1%} of that side's text.")
+            log.info(f"Cut {cut[f'{side}s']:,} {side}s to {most} tokens, which loses {share:.1%} of that side's text.")
 
     def describe_share(label: str, chosen: list[bool]) -> str:
         sizes, weights = np.array(variant.corpora).T
         return f"{label} {int(sizes[chosen].sum()):,} pairs, {(sizes * weights)[chosen].sum() / (sizes @ weights):.0%}"
 
-    corpora = selection.corpora
-    shares = {str(one): [corpus.languages == one for corpus in corpora] for one in selection.directions}
+    corpora = splits.corpora
+    shares = {str(one): [corpus.languages == one for corpus in corpora] for one in splits.directions}
     shares = shares if len(shares) > 1 else {}
     shares |= {"synthetic": [corpus.is_synthetic for corpus in corpora]} if config.synthetic else {}
     if shares:

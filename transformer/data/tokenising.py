@@ -1,4 +1,4 @@
-"""Writes one variant of the training text as tokens."""
+"""Runs the task over one variant of the training text, and writes its examples as tokens."""
 
 import collections
 import hashlib
@@ -9,81 +9,118 @@ from typing import Any
 
 import numpy as np
 
-from transformer.config.schema import DataConfig
+from transformer.config.schema import Config, DataConfig
 from transformer.console import progress_bar
-from transformer.data.batch import Side, TokenPairs
-from transformer.data.bpe_dropout import BpeDropout
-from transformer.data.corpus import Corpus
-from transformer.data.directions import in_no_direction
-from transformer.data.languages import Pair
+from transformer.corpora.corpus import Corpus
+from transformer.corpora.directions import in_no_direction
+from transformer.corpora.languages import Pair
+from transformer.data.batch import Example, Examples
 from transformer.data.noise import Noise
-from transformer.data.selection import Selection
-from transformer.data.tokenizer import SYNTHETIC_TAG, Tokenizer
+from transformer.data.splits import Splits
+from transformer.data.tasks import make_task
 from transformer.errors import UserError
+from transformer.tokenizers.bpe_dropout import BpeDropout
+from transformer.tokenizers.protocol import SYNTHETIC_TAG, Tokenizer
 
-_PAIRS_AT_ONCE = 20_000
+_RECORDS_AT_ONCE = 20_000
 _CHARACTERS_AT_ONCE = 8_000_000
 
-
-def token_type(tokenizer: Tokenizer) -> type:
-    return np.uint16 if tokenizer.size <= 2**16 else np.uint32
+Counts = collections.Counter[str]
 
 
 def tokenizer_for(corpus: Corpus, tokenizer: Tokenizer, config: DataConfig) -> Tokenizer:
     directed = tokenizer.directed(config.towards(*corpus.languages))
-    if corpus.is_synthetic:
+    if corpus.is_synthetic and config.synthetic:
         directed.tags += (SYNTHETIC_TAG,)
     return directed
 
 
-def tokenise(selection: Selection, tokenizer: Tokenizer, variant: int, folder: Path) -> dict[str, Any]:
-    """Returns the size of each corpus, what was dropped and cut, and a hash of the tokens."""
-    config, dropped, cut = selection.config, collections.Counter[str](), collections.Counter[str]()
-    sizes, digest = [0] * len(selection.corpora), hashlib.sha256()
-    pairs = Noise(config, variant)(selection.training_pairs(dropped))
-    title = f"Tokenising variant {variant + 1} of {config.variants}" if config.variants > 1 else "Tokenising"
-    dropout = BpeDropout(tokenizer, config.bpe_dropout, f"{config.seed} {variant}") if config.bpe_dropout else None
+def teachers_margin(student: DataConfig, teacher: DataConfig, tokenizer: Tokenizer) -> int:
+    """How many more tokens than its student a teacher may need for a source. It is 0 if they read it alike."""
+    if teacher.source_prefix == student.source_prefix and (teacher.synthetic or not student.synthetic):
+        return 0
+    return len(tokenizer.encode(teacher.source_prefix, "source")) + 4  # A prefix may change how the first word splits.
 
-    def framed(texts: Sequence[str], side: Side, directed: Tokenizer) -> list[list[int]]:
-        sentences = directed.framed(texts, side)
-        sentences = dropout(sentences) if dropout else sentences
-        if not config.truncate:
-            return sentences
-        most = config.max_lengths[side == "target"]
-        excess = [len(ids) - most for ids in sentences if len(ids) > most]
-        cut.update({f"{side}s": len(excess), f"{side}_pieces": sum(excess)})
-        return [directed.cut(ids, side, most) for ids in sentences]
 
-    with (
-        (folder / f"tokens-{variant}.bin").open("wb") as token_file,
-        (folder / f"lengths-{variant}.bin").open("wb") as length_file,
-    ):
-        chunks = _chunks(iter(progress_bar(title, pairs, unit=" pairs", unit_scale=True)), dropped)
-        for index, chunk in chunks:
-            directed = tokenizer_for(selection.corpora[index], tokenizer, config)
-            sources, targets = zip(*chunk, strict=True)
-            encoded = TokenPairs.of(
-                framed(sources, "source", directed) if config.source_language else [[]] * len(chunk),
-                framed(targets, "target", directed),
-                directed.start,
+def tokenise(
+    config: Config, splits: Splits, tokenizer: Tokenizer, teachers: Sequence[DataConfig], variant: int, folder: Path
+) -> dict[str, Any]:
+    """Returns the size of each corpus, what was dropped and cut, and a hash of the examples."""
+    data, dropped, cut = config.data, Counts(), Counts()
+    sizes, digest = [0] * len(splits.corpora), hashlib.sha256()
+    task = make_task(config, [data.seed, variant, 1])
+    dropout = BpeDropout(tokenizer, data.bpe_dropout, f"{data.seed} {variant}") if data.bpe_dropout else None
+    if dropout and not data.has_plain_task:
+        raise UserError(f"data.bpe_dropout would part the tokens of {data.task} from their weights. Set it to 0.")
+    title = f"Tokenising variant {variant + 1} of {data.variants}" if data.variants > 1 else "Tokenising"
+    records = progress_bar(title, Noise(data, variant)(splits.training_pairs(dropped)), unit=" pairs", unit_scale=True)
+
+    for index, chunk in _chunks(iter(records), dropped):
+        directed = tokenizer_for(splits.corpora[index], tokenizer, data)
+        examples = task(chunk, directed)
+        if dropout:
+            examples = list(
+                map(Example, dropout([one.source for one in examples]), dropout([one.target for one in examples]))
             )
-            keep = _within_limits(encoded.lengths, config, dropped)
-            tokens = encoded.tokens[np.repeat(keep, encoded.lengths.sum(axis=1))].astype(token_type(tokenizer))
-            token_file.write(tokens.tobytes())
-            length_file.write(encoded.lengths[keep].astype(np.uint16).tobytes())
-            digest.update(tokens.tobytes())
-            sizes[index] += int(keep.sum())
+        if data.truncate:
+            examples = [truncated(one, config, directed, cut) for one in examples]
+        made = Examples.of(examples, directed.start, with_values=not data.has_plain_task)
+        keep = _within_limits(made.lengths, config, dropped)
+        digest.update(_append(folder / str(variant), made, keep, tokenizer))
+        sizes[index] += int(keep.sum())
+        for number, teacher in enumerate(teachers):
+            if margin := teachers_margin(data, teacher, tokenizer):
+                theirs = tokenizer_for(splits.corpora[index], tokenizer, teacher)
+                sources = zip(theirs.framed([source for source, _ in chunk], "source"), examples, strict=True)
+                reframed = [
+                    Example(theirs.cut(ids, "source", len(one.source) + margin), one.target) for ids, one in sources
+                ]
+                _append(folder / f"{variant}-teacher-{number}", Examples.of(reframed, directed.start), keep, tokenizer)
     if not sum(sizes):
-        raise selection.nothing_left(+dropped)
-    _require_every_direction(selection, sizes)
+        raise splits.nothing_left(+dropped)
+    _require_every_direction(splits, sizes)
     return {"sizes": sizes, "dropped": +dropped, "cut": +cut, "sha256": digest.hexdigest()}
 
 
-def _chunks(
-    pairs: Iterator[tuple[int, Pair | None]], dropped: collections.Counter[str]
-) -> Iterator[tuple[int, list[Pair]]]:
-    """As many pairs of one corpus as are worth encoding together, and fewer if they are long."""
-    for index, of_corpus in itertools.groupby(pairs, key=lambda item: item[0]):
+def truncated(example: Example, config: Config, tokenizer: Tokenizer, cut: Counts) -> Example:
+    """Within the limit of each side, and of both together. `cut` counts what is lost."""
+    target = tokenizer.cut(list(example.target), "target", config.data.max_lengths[1])
+    room = max(min(config.data.max_length, config.longest_example - len(target)), 2)
+    source = tokenizer.cut(list(example.source), "source", room)
+    for side, lost in (("source", len(example.source) - len(source)), ("target", len(example.target) - len(target))):
+        cut.update({f"{side}s": lost > 0, f"{side}_pieces": lost})
+    return example._replace(source=source, target=target)
+
+
+def read_examples(stem: Path, tokenizer: Tokenizer, start: Any) -> Examples:
+    def mapped(file: Path, dtype: type) -> np.ndarray:
+        return np.asarray(np.memmap(file, dtype, "r"))
+
+    values = {
+        file.suffixes[0][1:]: mapped(file, np.float32) for file in sorted(stem.parent.glob(f"{stem.name}.*.values"))
+    }
+    lengths = mapped(stem.with_suffix(".lengths"), np.uint16).reshape(-1, 2)
+    return Examples(mapped(stem.with_suffix(".tokens"), _token_type(tokenizer)), lengths, start, values)
+
+
+def _append(stem: Path, examples: Examples, keep: np.ndarray, tokenizer: Tokenizer) -> bytes:
+    """Returns the tokens and the values, as they are written."""
+    is_kept = np.repeat(keep, examples.lengths.sum(axis=1))
+    contents = {".tokens": examples.tokens[is_kept].astype(_token_type(tokenizer)).tobytes()}
+    contents |= {f".{name}.values": values[is_kept].tobytes() for name, values in examples.values.items()}
+    for suffix, content in (contents | {".lengths": examples.lengths[keep].astype(np.uint16).tobytes()}).items():
+        with stem.with_suffix(suffix).open("ab") as file:
+            file.write(content)
+    return b"".join(contents.values())
+
+
+def _token_type(tokenizer: Tokenizer) -> type:
+    return np.uint16 if tokenizer.size <= 2**16 else np.uint32
+
+
+def _chunks(records: Iterator[tuple[int, Pair | None]], dropped: Counts) -> Iterator[tuple[int, list[Pair]]]:
+    """As many records of one corpus as are worth encoding together, and fewer if they are long."""
+    for index, of_corpus in itertools.groupby(records, key=lambda item: item[0]):
         chunk, characters = [], 0
         for _, pair in of_corpus:
             if pair is None:
@@ -91,30 +128,37 @@ def _chunks(
                 continue
             chunk.append(pair)
             characters += len(pair[0]) + len(pair[1])
-            if len(chunk) == _PAIRS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+            if len(chunk) == _RECORDS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
                 yield index, chunk
                 chunk, characters = [], 0
         if chunk:
             yield index, chunk
 
 
-def _within_limits(lengths: np.ndarray, config: DataConfig, dropped: collections.Counter[str]) -> np.ndarray:
-    longer, shorter = lengths.max(axis=1), lengths.min(axis=1)
-    is_too_long, fits = longer > config.max_length, (lengths <= config.max_lengths).all(axis=1)
-    is_uneven = fits & (shorter * config.max_length_ratio > 0) & (longer > shorter * config.max_length_ratio)
-    dropped["longer than data.max_length"] += int(is_too_long.sum())
-    dropped["longer than data.target_max_length"] += int((~fits & ~is_too_long).sum())
-    dropped["over data.max_length_ratio"] += int(is_uneven.sum())
-    return fits & ~is_uneven
+def _within_limits(lengths: np.ndarray, config: Config, dropped: Counts) -> np.ndarray:
+    data, longer, shorter = config.data, lengths.max(axis=1), lengths.min(axis=1)
+    faults = {
+        "longer than data.max_length": longer > data.max_length,
+        "longer than data.target_max_length": lengths[:, 1] > data.max_lengths[1],
+        f"longer than {config.longest_example} with source and target in one row": lengths.sum(axis=1)
+        > config.longest_example,
+        "over data.max_length_ratio": (shorter * data.max_length_ratio > 0)
+        & (longer > shorter * data.max_length_ratio),
+    }
+    keep = np.ones(len(lengths), bool)
+    for reason, has_fault in faults.items():
+        dropped[reason] += int((keep & has_fault).sum())
+        keep &= ~has_fault
+    return keep
 
 
-def _require_every_direction(selection: Selection, sizes: list[int]) -> None:
-    if len(selection.directions) == 1:
+def _require_every_direction(splits: Splits, sizes: list[int]) -> None:
+    if len(splits.directions) == 1:
         return
-    filled = [corpus for corpus, size in zip(selection.corpora, sizes, strict=True) if size]
-    for corpus in selection.corpora:
+    filled = [corpus for corpus, size in zip(splits.corpora, sizes, strict=True) if size]
+    for corpus in splits.corpora:
         if all(corpus.name != other.name for other in filled):
-            raise in_no_direction(corpus.name, selection.directions)
-    for languages in selection.directions:
+            raise in_no_direction(corpus.name, splits.directions)
+    for languages in splits.directions:
         if all(corpus.languages != languages for corpus in filled):
             raise UserError(f"data.train has no pairs in {languages}. Add some, or take it out of data.directions.")

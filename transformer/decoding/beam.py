@@ -1,9 +1,9 @@
 """Beam search, with two rules for when to stop.
 
-`exact`: each step keeps the `beam_size` likeliest extensions, and those that end leave the beam. It stops when no live
-hypothesis could still win. So a beam of 1 is greedy, and one as wide as the search space is exhaustive.
+`exact`: each step keeps the `beam_size` most likely extensions, and those that end leave the beam. It stops when no
+live hypothesis could still win. So a beam of 1 is greedy, and one as wide as the search space is exhaustive.
 
-`first`: the next likeliest take the places of those that end, and it stops once `beam_size` have ended.
+`first`: the next most likely take the places of those that end, and it stops once `beam_size` have ended.
 """
 
 import jax
@@ -11,19 +11,19 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.decoding.bans import without_banned
-from transformer.decoding.likeliest import likeliest, take
-from transformer.decoding.search import Constraints, Hypotheses, Rules
+from transformer.decoding.processors import ban_tokens
+from transformer.decoding.search import Constraints, Hypotheses, SearchOptions
+from transformer.decoding.top_k import take, top_candidates
 
 
 def length_penalty(length: Int[Array, "batch count"], constraints: Constraints) -> Float[Array, "batch count"]:
     """What a log-probability is divided by: ((5 + n) / 6)^α in the paper, n^α in fairseq and CTranslate2."""
-    n, offset = length - constraints.uncounted[:, None], constraints.dials.length_offset[:, None]
-    return ((offset + n) / (offset + 1)) ** constraints.dials.alpha[:, None]
+    n, offset = length - constraints.uncounted[:, None], constraints.parameters.length_offset[:, None]
+    return ((offset + n) / (offset + 1)) ** constraints.parameters.alpha[:, None]
 
 
 class Beam(struct.PyTreeNode):
-    rules: Rules = struct.field(pytree_node=False)
+    options: SearchOptions = struct.field(pytree_node=False)
     constraints: Constraints
     positions: Int[Array, " batch"]
     tokens: Int[Array, "batch beams length"]
@@ -35,11 +35,11 @@ class Beam(struct.PyTreeNode):
     is_alive: Bool[Array, " batch"]
 
     @classmethod
-    def start(cls, rules: Rules, constraints: Constraints, of_prefixes: Float[Array, " batch"]) -> "Beam":
-        (batch, length), beams = constraints.prefixes.shape, rules.beam_size
-        nothing = jnp.full((batch, rules.nbest), -jnp.inf, jnp.float32)
+    def start(cls, options: SearchOptions, constraints: Constraints, of_prefixes: Float[Array, " batch"]) -> "Beam":
+        (batch, length), beams = constraints.prefixes.shape, options.beam_size
+        nothing = jnp.full((batch, options.nbest), -jnp.inf, jnp.float32)
         return cls(
-            rules,
+            options,
             constraints,
             positions=constraints.prefix_lengths,
             tokens=jnp.repeat(constraints.prefixes[:, None], beams, axis=1),
@@ -52,10 +52,10 @@ class Beam(struct.PyTreeNode):
         )
 
     def advance(self, logits: Float[Array, "batch beams vocab"]) -> "Beam":
-        rules, constraints, beams = self.rules, self.constraints, self.rules.beam_size
+        options, constraints, beams = self.options, self.constraints, self.options.beam_size
         log_probabilities, parents, last = self._candidates(logits)
         lengths, limits = self.positions[:, None] + 1, constraints.limits[:, None]
-        ends = (last == rules.eos) | (lengths >= limits)
+        ends = (last == options.eos) | (lengths >= limits)
 
         # A row that has finished is still stepped, and what it then computes must not count.
         of_ended = jnp.where(ends & self.is_alive[:, None], log_probabilities, -jnp.inf)[:, :beams]
@@ -67,29 +67,29 @@ class Beam(struct.PyTreeNode):
         # A log-probability only falls and the penalty only grows, so this is the best score still within reach.
         could_win = ~ends & (log_probabilities / length_penalty(limits, constraints) > found.scores[:, -1:])
         is_alive = self.is_alive & could_win.any(axis=1)
-        if rules.stopping == "first":
+        if options.stopping == "first":
             alive, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probabilities), beams)
             parents, last = take(parents, kept), take(last, kept)
             tokens, is_alive = self._extended(parents, last), is_alive & (ended < beams)
         else:
             alive = jnp.where(could_win, log_probabilities, -jnp.inf)
         positions = self.positions + self.is_alive
-        return Beam(rules, constraints, positions, tokens, last, parents, alive, found, ended, is_alive)
+        return Beam(options, constraints, positions, tokens, last, parents, alive, found, ended, is_alive)
 
     def _candidates(self, logits: Float[Array, "batch beams vocab"]) -> tuple[Array, Array, Array]:
         """The best allowed extensions: their log-probabilities, their parents and their tokens."""
-        rules = self.rules
+        options = self.options
         normaliser = jax.nn.logsumexp(logits, axis=-1)
         # A ban that waits for the sum can be written over the logits. One that does not needs a copy of them.
         never = normaliser[..., None] - jnp.inf
-        allowed = without_banned(logits, rules, self.constraints, self.tokens, self.positions, never)
-        count = rules.beam_size * (2 if rules.stopping == "first" else 1)
-        candidates = likeliest(allowed, self.log_probabilities - normaliser, count)
-        if not rules.force_last:
+        allowed = ban_tokens(logits, options, self.constraints, self.tokens, self.positions, never)
+        count = options.beam_size * (2 if options.stopping == "first" else 1)
+        candidates = top_candidates(allowed, self.log_probabilities - normaliser, count)
+        if not options.force_last:
             return candidates
         places, must_end = jnp.arange(count), self.positions[:, None] + 1 >= self.constraints.limits[:, None]
         as_they_stand = self.log_probabilities.at[:, places].get(mode="fill", fill_value=-jnp.inf)
-        forced = (as_they_stand, places % rules.beam_size, rules.eos)
+        forced = (as_they_stand, places % options.beam_size, options.eos)
         return jax.tree.map(lambda forced, free: jnp.where(must_end, forced, free), forced, candidates)
 
     def _extended(self, parents: Int[Array, "batch beams"], last: Int[Array, "batch beams"]) -> Array:

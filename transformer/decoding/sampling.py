@@ -5,23 +5,23 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from transformer.decoding.bans import without_banned
-from transformer.decoding.search import Constraints, Dials, Hypotheses, Rules
+from transformer.decoding.processors import ban_tokens
+from transformer.decoding.search import Constraints, Hypotheses, SamplingParameters, SearchOptions
 
 
 def reshape_distribution(
-    log_probabilities: Float[Array, "batch vocab"], top_k: int, dials: Dials
+    log_probabilities: Float[Array, "batch vocab"], top_k: int, parameters: SamplingParameters
 ) -> Float[Array, "batch vocab"]:
     """Logits after the temperature, then top-k, then top-p. Tokens tied with the last one kept are kept too."""
-    logits = (log_probabilities - log_probabilities.max(-1, keepdims=True)) / dials.temperature[:, None]
+    logits = (log_probabilities - log_probabilities.max(-1, keepdims=True)) / parameters.temperature[:, None]
     if 0 < top_k < logits.shape[-1]:
         largest, _ = jax.lax.top_k(logits, top_k)  # A slice of these would make XLA sort the whole vocabulary.
         logits = jnp.where(logits >= largest.min(-1, keepdims=True), logits, -jnp.inf)
 
     def cut_the_tail(logits: Array) -> Array:
-        return jnp.where(_nucleus(jax.nn.softmax(logits), jnp.asarray(dials.top_p)[:, None]), logits, -jnp.inf)
+        return jnp.where(_nucleus(jax.nn.softmax(logits), jnp.asarray(parameters.top_p)[:, None]), logits, -jnp.inf)
 
-    return jax.lax.cond(jnp.any(dials.top_p < 1), cut_the_tail, lambda logits: logits, logits)
+    return jax.lax.cond(jnp.any(parameters.top_p < 1), cut_the_tail, lambda logits: logits, logits)
 
 
 def _nucleus(probabilities: Float[Array, "batch vocab"], mass: Float[Array, "batch 1"]) -> Bool[Array, "batch vocab"]:
@@ -42,7 +42,7 @@ def _nucleus(probabilities: Float[Array, "batch vocab"], mass: Float[Array, "bat
 class Sample(struct.PyTreeNode):
     """One sample a row, drawn with that row's own key. Its score is the model's log-probability, before reshaping."""
 
-    rules: Rules = struct.field(pytree_node=False)
+    options: SearchOptions = struct.field(pytree_node=False)
     constraints: Constraints
     keys: UInt32[Array, "batch words"]
     positions: Int[Array, " batch"]
@@ -53,10 +53,14 @@ class Sample(struct.PyTreeNode):
 
     @classmethod
     def start(
-        cls, rules: Rules, constraints: Constraints, of_prefixes: Float[Array, " batch"], keys: Key[Array, " batch"]
+        cls,
+        options: SearchOptions,
+        constraints: Constraints,
+        of_prefixes: Float[Array, " batch"],
+        keys: Key[Array, " batch"],
     ) -> "Sample":
         return cls(
-            rules,
+            options,
             constraints,
             jax.random.key_data(keys),
             positions=constraints.prefix_lengths,
@@ -77,19 +81,21 @@ class Sample(struct.PyTreeNode):
 
     def advance(self, logits: Float[Array, "batch 1 vocab"]) -> "Sample":
         next_token = jax.nn.log_softmax(logits)
-        allowed = without_banned(next_token, self.rules, self.constraints, self.tokens[:, None], self.positions)[:, 0]
+        allowed = ban_tokens(next_token, self.options, self.constraints, self.tokens[:, None], self.positions)[:, 0]
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)
         # One uniform number a row and the inverse CDF, where `categorical` would draw a number for every token.
         draw = jax.vmap(lambda key, p: jax.random.choice(key, len(p), p=p))
-        drawn = draw(keys, jax.nn.softmax(reshape_distribution(allowed, self.rules.top_k, self.constraints.dials)))
+        drawn = draw(
+            keys, jax.nn.softmax(reshape_distribution(allowed, self.options.top_k, self.constraints.parameters))
+        )
         rows, positions = jnp.arange(len(drawn)), self.positions + self.is_alive
-        must_end = self.rules.force_last & (positions >= self.constraints.limits)
-        last = jnp.where(must_end, self.rules.eos, drawn)
+        must_end = self.options.force_last & (positions >= self.constraints.limits)
+        last = jnp.where(must_end, self.options.eos, drawn)
         gained = jnp.where(self.is_alive & ~must_end, next_token[rows, 0, last], 0)
         return self.replace(
             positions=positions,
             tokens=self.tokens.at[rows, self.positions].set(last, mode="drop"),
             last=last[:, None],
             log_probabilities=self.log_probabilities + gained,
-            is_alive=self.is_alive & (last != self.rules.eos) & (positions < self.constraints.limits),
+            is_alive=self.is_alive & (last != self.options.eos) & (positions < self.constraints.limits),
         )

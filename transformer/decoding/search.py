@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer.config.schema import DecodeConfig
 
 
-class Rules(NamedTuple):
+class SearchOptions(NamedTuple):
     """What shapes a search, so that a change compiles it again. It keeps its `nbest` best hypotheses."""
 
     strategy: str
@@ -28,14 +28,14 @@ class Rules(NamedTuple):
     nbest: int
 
     @classmethod
-    def of(cls, config: DecodeConfig, eos: int, banned: tuple[int, ...], nbest: int = 1) -> "Rules":
+    def of(cls, config: DecodeConfig, eos: int, banned: tuple[int, ...], nbest: int = 1) -> "SearchOptions":
         of_all = (config.no_repeat_ngram, config.force_last, eos, banned)
         if config.strategy == "beam":
             return cls("beam", config.beam_size, config.stopping, 0, *of_all, nbest)
         return cls("sample", 1, "", config.top_k, *of_all, 1)
 
 
-class Dials(NamedTuple):
+class SamplingParameters(NamedTuple):
     """The settings that are only numbers, so that one compiled search serves all their values."""
 
     alpha: Float[Any, " batch"]
@@ -44,7 +44,7 @@ class Dials(NamedTuple):
     top_p: Float[Any, " batch"]
 
     @classmethod
-    def of(cls, config: DecodeConfig, batch: int) -> "Dials":
+    def of(cls, config: DecodeConfig, batch: int) -> "SamplingParameters":
         length_offset = 5 if config.length_penalty == "gnmt" else 0
         values = (config.alpha, length_offset, max(config.temperature, 1e-30), max(config.top_p, 1e-30))
         return cls(*(np.full(batch, value, np.float32) for value in values))
@@ -59,7 +59,8 @@ class Constraints(NamedTuple):
     shortest: Int[Any, " batch"]  # No end token comes before this many.
     limits: Int[Any, " batch"]
     uncounted: Int[Any, " batch"]  # By the length penalty.
-    dials: Dials
+    source_lengths: Int[Any, " batch"]  # So much of the prefix is a source, whose n-grams the output may repeat.
+    parameters: SamplingParameters
 
     @property
     def last_given(self) -> Int[Array, " batch"]:

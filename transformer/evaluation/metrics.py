@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF, TER
 
+from transformer import plugins
 from transformer.config.metrics import ROUGE
 from transformer.console import warn_once
-from transformer.data.languages import language_code, script_of
+from transformer.corpora.languages import language_code, script_of
 from transformer.errors import UserError, import_extra, one_line, suggest
 from transformer.evaluation.references import References
-from transformer.own_code import Hook, describe, explaining_mistakes, names_code
 
-_OWN = Hook(
-    "The metric",
-    "a function of (hypotheses, references, sources) that returns a finite number, or one for each sentence",
-)
 _DOUBLE_QUOTE = re.compile("[“”„‟«»⹂〝〞〟＂]")
 # Scripts with no spaces between words. sacreBLEU's default would make one token of a whole clause.
 _TOKENISERS = {
@@ -55,7 +51,7 @@ Scorer = OfCorpus | OfSentences
 
 
 def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
-    if names_code(name):
+    if plugins.is_plugin(name):
         return _own(name)
     if name in ROUGE:
         return _rouge(name)
@@ -110,17 +106,19 @@ def _rouge(name: str) -> OfSentences:
 
 
 def _own(name: str) -> OfSentences:
-    function = _OWN.function(name, arguments=3)
+    function = plugins.load("metric", name)
 
     def values(hypotheses: Sequence[str], references: References) -> np.ndarray:
-        with explaining_mistakes():
+        with plugins.explaining_mistakes():
             result = function(list(hypotheses), list(references.first), references.sources and list(references.sources))
         try:
             numbers = np.asarray(result, float)
         except (TypeError, ValueError):
             numbers = np.array(math.nan)
         if numbers.shape not in ((), (len(hypotheses),)) or not np.isfinite(numbers).all():
-            raise _OWN.refusal(name, f"returns {result if isinstance(result, float) else describe(result)}")
+            raise plugins.refusal(
+                "metric", name, f"returns {result if isinstance(result, float) else plugins.describe(result)}"
+            )
         return numbers
 
     return OfSentences(values)

@@ -45,7 +45,7 @@ class Children:
                 if cores:
                     os.sched_setaffinity(0, cores)
 
-        command = [sys.executable, "-m", "transformer", *arguments]
+        command = [sys.executable, "-P", "-m", "transformer", *arguments]
         process = subprocess.Popen(command, env={**os.environ, **environment}, preexec_fn=in_the_child, **options)
         self._processes.append(process)
         if self.stop_signal:  # It came while the process was being made.

@@ -10,12 +10,12 @@ from transformer.config import fields, schema
 from transformer.config.metrics import TITLES
 from transformer.console import log
 from transformer.errors import UserError, suggest
-from transformer.evaluation.files import read_references, read_system
 from transformer.evaluation.metrics import scorer_of
+from transformer.evaluation.references import read_references, read_system
 from transformer.experiments import tables
-from transformer.experiments.judging import Judge
-from transformer.experiments.records import Groups, Record, group_by_seed, read_runs, require_part
-from transformer.own_code import names_code
+from transformer.experiments.records import Groups, Record, group_by_seed, read_runs, require_subset
+from transformer.experiments.significance import Significance
+from transformer.plugins import is_plugin
 from transformer.runs.outputs import Outputs
 from transformer.storage import Location
 
@@ -58,11 +58,13 @@ class Comparison:
         panels: dict[str, list[Curve]] = {}
         for key, title in (_CURVES | {f"valid_{score}": f"Validation {TITLES.get(score, score)}"}).items():
             for name, run in runs:
-                column = f"{key}/{run.part}" if run.part and key != "loss" else key
+                column = f"{key}/{run.subset}" if run.subset and key != "loss" else key
                 if logged := [line for line in run.logged if column in line]:
-                    x, y = [run.slots(line["step"]) / 1e6 for line in logged], [line[column] for line in logged]
+                    x, y = [run.padded_tokens(line["step"]) / 1e6 for line in logged], [line[column] for line in logged]
                     has_ring = key == f"valid_{score}" and score in run.valid_scores
-                    final = (run.slots(run.logged[-1]["step"]) / 1e6, run.valid_scores[score]) if has_ring else None
+                    final = (
+                        (run.padded_tokens(run.logged[-1]["step"]) / 1e6, run.valid_scores[score]) if has_ring else None
+                    )
                     panels.setdefault(title, []).append(Curve(name, x, y, final))
         if not panels:
             raise UserError("No run has logged a step yet, so there is no curve to draw.")
@@ -100,23 +102,26 @@ def compare(
     """Compares runs, those in a sweep's folder, and files of translations. `baseline` is a row's name or a path."""
     split = fields.convert(Literal["valid", "test"], split, "--split")
     records = _read(_each(workdirs), split, set, _each(references), target_language)
-    require_part(records, set, split)
+    require_subset(records, set, split)
     if all(run.is_finished for run in records) and not any(run.scores or run.outputs for run in records):
         remedy = "Sweep again with --config.sweep.test=true, or train" if split == "test" else "Train"
         raise UserError(f"No run has scored data.{split}. {remedy} with that key set.{_if_imported(records)}")
     name = fields.convert(schema.Metric, metric or next((r.metric for r in records if r.config), "bleu"), "--metric")
-    may_score = bool(metric) or not names_code(name)  # A researcher's code runs only when the caller names it.
+    may_score = bool(metric) or not is_plugin(name)  # A researcher's code runs only when the caller names it.
     records = [_scored(run, name) if may_score else run for run in records]
 
     groups = group_by_seed(records)
-    judge = Judge(groups, _find(groups, baseline), name, split, may_score)
+    significance = Significance(groups, _find(groups, baseline), name, split, may_score)
     settings = [runs[0].settings for runs in groups.values() if runs[0].config]
     every_key = dict.fromkeys(key for one in settings for key in one)
     keys = [key for key in every_key if any(one.get(key) != settings[0].get(key) for one in settings)]
-    rows, warnings = [judge.row(row, keys) for row in groups], _warnings(records, groups[judge.baseline], name, split)
+    rows, warnings = (
+        [significance.row(row, keys) for row in groups],
+        _warnings(records, groups[significance.baseline], name, split),
+    )
     for warning in warnings:
         log.warning(warning)
-    return Comparison(split, set, name, judge.baseline, rows, warnings, groups, may_score)
+    return Comparison(split, set, name, significance.baseline, rows, warnings, groups, may_score)
 
 
 def _each(paths: Location | Sequence[Location]) -> Sequence[Location]:
@@ -124,13 +129,13 @@ def _each(paths: Location | Sequence[Location]) -> Sequence[Location]:
 
 
 def _read(
-    paths: Sequence[Location], split: str, part: str | None, given: Sequence[Location], language: str | None
+    paths: Sequence[Location], split: str, subset: str | None, given: Sequence[Location], language: str | None
 ) -> list[Record]:
     """Files are scored against the given references, or else against the first run's."""
     located = dict.fromkeys(map(storage.locate, paths))
     if not located:
         raise UserError("Name at least one workdir, or a sweep's folder.")
-    runs = {path: read_runs(path, split, part) for path in located if path.is_dir() or not path.exists()}
+    runs = {path: read_runs(path, split, subset) for path in located if path.is_dir() or not path.exists()}
     first = next((run for group in runs.values() for run in group if run.outputs), None)
     references = first.outputs.references if first and first.outputs else None
     if given:
@@ -188,5 +193,5 @@ def _warnings(records: list[Record], baseline: list[Record], metric: str, split:
 
 
 def _if_imported(records: list[Record]) -> str:
-    remedy = " To score an imported model, train --config=finetune from it with --config.train.steps=0."
-    return remedy if any(run.config and run.config.is_imported for run in records) else ""
+    remedy = " To score an imported or saved model, train --config=finetune from it with --config.train.steps=0."
+    return remedy if any(run.config and run.config.has_only_weights for run in records) else ""

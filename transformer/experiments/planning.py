@@ -1,7 +1,9 @@
-"""What a config costs, with no data and no hardware."""
+"""What a config costs, with no data and no hardware. The real TPU compiler can target devices that are not there."""
 
 import collections
+import importlib.util
 import math
+import os
 import re
 from typing import Any
 
@@ -9,15 +11,22 @@ import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from transformer.config.schema import Config
-from transformer.experiments.topologies import tpu_devices
-from transformer.runs.inheritance import given_tokenizer
+from transformer.errors import UserError
+from transformer.runs.run_config import given_tokenizer
 from transformer.sharding.devices import memory_bytes
 from transformer.sharding.mesh import make_mesh, mesh_shape
 from transformer.sharding.rules import MESH_AXES
-from transformer.training import estimates, memory
+from transformer.training import estimates, flops, memory
 from transformer.training.step import TrainStep
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+# A JAX device's memory: the chip's, less what the runtime keeps.
+MEMORY_BYTES = {
+    "v4": int(30.75 * 2**30),
+    "v5e": int(15.75 * 2**30),
+    "v5p": int(95.73 * 2**30),
+    "v6e": int(31.24 * 2**30),
+}
 
 
 def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
@@ -36,7 +45,7 @@ def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
     return {
         "parameters": sum(array.size for array in state.parameters.values()),
         "trained_parameters": sum(array.size for array in state.trained.values()),
-        "flops_per_step": estimates.step_flops(step),
+        "flops_per_step": flops.step_flops(step),
         "bytes_per_device": needed,
         "step_bytes_per_device": of_step,
         "state_bytes_per_device": estimates.state_bytes(step),
@@ -46,7 +55,7 @@ def plan(config: Config, topology: str | None = None) -> dict[str, Any]:
         "compiled": compiled is not None,
         "device": devices[0].device_kind,
         "mesh": dict(mesh.shape),
-        "attention_kernel": step.blueprint.config.fused_kernel or None,
+        "attention_kernel": step.fused_kernel and step.fused_kernel.__name__,
         "rows": config.rows,
         "empty_rows": step.batches.empty_rows,
         "collectives": compiled and dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or ""))),
@@ -72,3 +81,25 @@ def _advice(config: Config, step: TrainStep, fits: bool) -> list[str]:
             "would fill them in the same time; a shorter data.row_length and data.max_length keep the batch's size."
         )
     return advice
+
+
+def tpu_devices(topology: str) -> tuple[list[Any], int]:
+    """The devices of a slice such as v5e:4x4, and the memory of each."""
+    named = re.fullmatch(r"(\w+):\d+x\d+(x\d+)?", topology.lower())
+    if not named or named[1] not in MEMORY_BYTES:
+        generations = ", ".join(MEMORY_BYTES)
+        raise UserError(
+            f"--topology is {topology!r}. Give `local`, or one of {generations} and a shape, as in v5e:4x4."
+        )
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError("--topology needs the TPU compiler. In the checkout, run: pip install '.[tpu]'")
+    from jax.experimental import topologies
+
+    # This is no TPU VM, so there is no metadata server to ask.
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    try:
+        return topologies.get_topology_desc(named[0], "tpu").devices, MEMORY_BYTES[named[1]]
+    except RuntimeError as error:
+        raise UserError(f"The TPU compiler does not know {topology}: {str(error).splitlines()[0]}") from None

@@ -12,11 +12,11 @@ from etils import epath
 from transformer import storage
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.data.languages import means
+from transformer.corpora.languages import means
 from transformer.errors import UserError, suggest
-from transformer.evaluation.parts import parts_of
 from transformer.evaluation.references import References
-from transformer.runs import resume_rules
+from transformer.evaluation.subsets import subsets_of
+from transformer.runs import resume
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.metrics import read_metrics
 from transformer.runs.outputs import Outputs
@@ -39,8 +39,10 @@ class Record:
     logged: list[dict[str, float]] = dataclasses.field(default_factory=list)
     is_finished: bool = True
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
-    parts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # The scores of each set and direction.
-    part: str = ""  # The one that is compared, if not the first set.
+    subsets: dict[str, dict[str, Any]] = dataclasses.field(
+        default_factory=dict
+    )  # The scores of each set and direction.
+    subset: str = ""  # The one that is compared, if not the first set.
     valid_scores: dict[str, Any] = dataclasses.field(default_factory=dict)  # The curves end in these.
     outputs: Outputs | None = None  # None for a language model, and for a mean over directions.
 
@@ -51,15 +53,15 @@ class Record:
     @property
     def settings(self) -> dict[str, Any]:
         """The same for runs that differ only in their seed. Each of a group's `options` is a key."""
-        values = resume_rules.meaning(self.config) if self.config else {}
+        values = resume.meaning(self.config) if self.config else {}
         values.pop("seed", None)
         for key in [key for key in values if key.endswith(".options")]:
             values |= {f"{key}.{name}": value for name, value in values.pop(key).items()}
         return values
 
-    def slots(self, step: float) -> int:
+    def padded_tokens(self, step: float) -> int:
         """How many the run has trained on by this step."""
-        return int(step) * self.config.slots if self.config else 0
+        return int(step) * self.config.padded_tokens if self.config else 0
 
     @property
     def minutes(self) -> float:
@@ -90,17 +92,17 @@ class Record:
 Groups = dict[str, list[Record]]
 
 
-def read_runs(path: epath.Path, split: str, part: str | None) -> list[Record]:
+def read_runs(path: epath.Path, split: str, subset: str | None) -> list[Record]:
     """A workdir, or a folder of them such as a sweep's."""
-    return [_read(run, entry, split, part) for run, entry in _runs_in(path)]
+    return [_read(run, entry, split, subset) for run, entry in _runs_in(path)]
 
 
-def require_part(records: Sequence[Record], part: str | None, split: str) -> None:
+def require_subset(records: Sequence[Record], subset: str | None, split: str) -> None:
     finished = [run for run in records if run.config and run.is_finished]
-    if part and finished and not any(run.scores for run in finished):
-        known = dict.fromkeys(name for run in finished for name in run.parts)
-        advice = suggest(part, known) if known else "Each has just one, so leave it out."
-        raise UserError(f"No run has scored --set={part} in data.{split}. {advice}")
+    if subset and finished and not any(run.scores for run in finished):
+        known = dict.fromkeys(name for run in finished for name in run.subsets)
+        advice = suggest(subset, known) if known else "Each has just one, so leave it out."
+        raise UserError(f"No run has scored --set={subset} in data.{split}. {advice}")
 
 
 def group_by_seed(records: Sequence[Record]) -> Groups:
@@ -145,11 +147,11 @@ def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -
     config, vocabulary, starts = run.read_config(), run.read_tokenizer(), run.read_provenance()
     results = storage.read_json(run.results_file) if run.results_file.exists() else {}
     headline = results.get(split, {})
-    parts = dict(parts_of(headline))
+    subsets = dict(subsets_of(headline))
     first_set = next(iter(headline.get("sets", {})), "")
-    part = _part_named(wanted, parts, first_set, config) if wanted else ""
-    scores = {} if part is None else parts.get(part, headline)
-    stem = ".".join(filter(None, (split, part or first_set)))
+    subset = _subset_named(wanted, subsets, first_set, config) if wanted else ""
+    scores = {} if subset is None else subsets.get(subset, headline)
+    stem = ".".join(filter(None, (split, subset or first_set)))
     language = scores.get("language", config.data.target_language)
     return Record(
         path=run.path,
@@ -163,20 +165,20 @@ def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -
         logged=read_metrics(run),
         is_finished=bool(results),
         scores=scores,
-        parts=parts,
-        part=part or "",
-        valid_scores=dict(parts_of(results.get("valid", {}))).get(part or "", results.get("valid", {})),
+        subsets=subsets,
+        subset=subset or "",
+        valid_scores=dict(subsets_of(results.get("valid", {}))).get(subset or "", results.get("valid", {})),
         outputs=Outputs.read(run.translations, stem, language) if scores and "directions" not in scores else None,
     )
 
 
-def _part_named(wanted: str, parts: dict[str, Any], first_set: str, config: Config) -> str | None:
+def _subset_named(wanted: str, subsets: dict[str, Any], first_set: str, config: Config) -> str | None:
     """A direction alone is the first set's. A run in just that direction has it too, as a whole."""
-    for name in parts:
+    for name in subsets:
         if name.casefold() in (wanted.casefold(), f"{first_set}.{wanted}".casefold()):
             return name
     name, _, direction = wanted.rpartition(".")
     source, _, target = direction.partition("-")
     data = config.data
     is_its_own = not data.directions and means(source, data.source_language) and means(target, data.target_language)
-    return name if is_its_own and (not name or name in parts) else None
+    return name if is_its_own and (not name or name in subsets) else None

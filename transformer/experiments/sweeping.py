@@ -14,9 +14,9 @@ from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
 from transformer.data.prepare import prepare
-from transformer.data.selection import Selection
+from transformer.data.splits import Splits
 from transformer.errors import RunError, UserError
-from transformer.runs import resume_rules
+from transformer.runs import resume
 from transformer.runs.run_config import settle
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
@@ -93,7 +93,7 @@ def _pending(trials: Sequence[Trial], folder: SweepFolder, trust_code: bool) -> 
     """Those still to run. Each is checked now, unless it waits for another."""
     pending: list[Trial] = []
     hashes: dict[Any, dict[str, str]] = {}
-    require_corpora = functools.cache(Selection)
+    require_corpora = functools.cache(Splits)
     for trial in trials:
         if not trial.waits_for(pending):
             config = checked(trial, folder.workdir(trial), trust_code)
@@ -129,9 +129,9 @@ def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, st
     if not workdir.results_file.exists():
         return False
     saved, tokenizer = workdir.read_config(), workdir.read_tokenizer()
-    if (key := (config.data, tokenizer.sha256)) not in known:
-        known[key] = prepare(config.data, tokenizer).hashes
-    resume_rules.require_same_data(saved, known[key], workdir)
+    if (key := (config.data, config.longest_example, tokenizer.sha256)) not in known:
+        known[key] = prepare(config, tokenizer).hashes
+    resume.require_same_data(saved, known[key], workdir)
     lacks_test = config.train.score_test and config.data.test and "test" not in storage.read_json(workdir.results_file)
     has_same_test = all(start["data"] == known[key] for start in workdir.read_provenance()[-1:])
-    return resume_rules.meaning(saved) == resume_rules.meaning(config) and has_same_test and not lacks_test
+    return resume.meaning(saved) == resume.meaning(config) and has_same_test and not lacks_test

@@ -17,7 +17,7 @@ Cells = list[list[str]]  # The first row is the header.
 
 _MOST_KEY_COLUMNS = 4
 _MOST_CHANGES_IN_A_CELL = 8  # More go below the table, or they would push the scores out of sight.
-_OWN_TITLES = ("run", "n", "sd", "parameters", "slots", "minutes", "perplexity", "difference")
+_OWN_TITLES = ("run", "n", "sd", "parameters", "tokens", "minutes", "perplexity", "difference")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -74,7 +74,7 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
     number = "{:.2f}" if comparison["metric"] in TITLES else "{:.4g}"  # A researcher's may be of any scale.
     columns |= {
         "parameters": shown("{:,}", "parameters"),
-        "slots": [f"{row['slots'] / 1e6:,.1f}M" * bool(row["slots"]) for row in rows],
+        "tokens": [f"{row['slots'] / 1e6:,.1f}M" * bool(row["slots"]) for row in rows],
         "minutes": [f"{row['minutes']:,.0f}" * bool(row["slots"]) for row in rows],
         "n": shown("{}", "seeds") if any(row["seeds"] > 1 for row in rows) else [],
         "perplexity": shown("{:.2f}", "perplexity"),
@@ -89,11 +89,13 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
             "" if row["exceeds"] is None else ", ".join(row["exceeds"]) or "nothing" for row in rows
         ],
     }
-    parts = [] if comparison["set"] else dict.fromkeys(part for row in rows for part in row["sets"])
-    for part in parts:
-        columns[f"{metric} {part}"] = [number.format(row["sets"][part]) if part in row["sets"] else "" for row in rows]
+    subsets = [] if comparison["set"] else dict.fromkeys(subset for row in rows for subset in row["sets"])
+    for subset in subsets:
+        columns[f"{metric} {subset}"] = [
+            number.format(row["sets"][subset]) if subset in row["sets"] else "" for row in rows
+        ]
     columns = {title: cells for title, cells in columns.items() if any(cells)}
-    notes += ["The main score is the first set's, as a mean of its directions. --set chooses another."] * bool(parts)
+    notes += ["The main score is the first set's, as a mean of its directions. --set chooses another."] * bool(subsets)
     notes += [f"A lower {metric} is better."] * is_better_low(comparison["metric"])
     notes += ["± is the 95% bootstrap interval."] * any(row["interval"] is not None for row in rows)
     notes += ["Scores are means over n seeds, and sd is their standard deviation."] * ("sd" in columns)
@@ -197,7 +199,7 @@ def _csv(comparison: dict[str, Any]) -> str:
     def flat(row: dict[str, Any]) -> dict[str, Any]:
         values = {comparison["metric"] if key == "score" else key: value for key, value in row.items() if key != "runs"}
         published = {f"published_{key}": value for key, value in values.pop("published").items()}
-        published |= {f"{comparison['metric']}/{part}": value for part, value in values.pop("sets").items()}
+        published |= {f"{comparison['metric']}/{subset}": value for subset, value in values.pop("sets").items()}
         values |= {"exceeds": ", ".join(row["exceeds"] or ())}
         return {"name": row["name"]} | values.pop("settings") | values | published
 

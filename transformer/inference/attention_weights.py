@@ -6,27 +6,29 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
-from transformer.data.batch import Batch, TokenPairs
-from transformer.data.tokenizer import Tokenizer
+from transformer.data.batch import Batch, Example, Examples
 from transformer.errors import UserError
 from transformer.inference.ensemble import Ensemble, round_up
-from transformer.model.lending import Recorder, with_wrapped_attentions
-from transformer.model.sown import ignoring_sown
+from transformer.model.attention import MultiHeadAttention
+from transformer.model.sown import capture
 from transformer.plots.attention import KINDS, Heads
+from transformer.tokenizers.protocol import Tokenizer
 
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
-def heads_of(ensemble: Ensemble, tokenizer: Tokenizer, source: list[int], target: list[int]) -> dict[str, Heads]:
-    if len(ensemble.blueprints) > 1:
+def heads_of(ensemble: Ensemble, tokenizer: Tokenizer, example: Example) -> dict[str, Heads]:
+    if len(ensemble.graphs) > 1:
         raise UserError("An ensemble's members attend differently. Look at one --workdir at a time.")
-    length = round_up(max(len(source), len(target)), least=32)
-    batch = TokenPairs.of([source], [target], tokenizer.start).batch(np.zeros(1, int), np.zeros(1, int), (1, length))
+    examples, first = Examples.of([example], tokenizer.start), np.zeros(1, int)
+    length = round_up(int(examples.lengths_in(ensemble.has_encoder).max()), least=32)
+    batch = examples.batch(first, first, 1, (length * ensemble.has_encoder, length))
     weights = jax.device_get(_weights(ensemble, batch))
-    given, written = (readable(tokenizer.legible_pieces(tokens)) for tokens in (source, target))
-    read = ["<s>", *written[:-1]]
+    given, written = (readable(tokenizer.legible_pieces(tokens)) for tokens in example[:2])
+    read = ["<s>", *([] if ensemble.has_encoder else given), *written[:-1]]
     labels = {"encoder": (given, given), "decoder": (read, read), "cross": (written, given)}
     return {
         kind: Heads(np.concatenate(weights[kind], dtype=np.float32)[..., : len(queries), : len(keys)], queries, keys)
@@ -61,9 +63,13 @@ def _visible(text: str) -> str:
 @jax.jit
 def _weights(ensemble: Ensemble, batch: Batch) -> dict[str, list[Array]]:
     (model,) = ensemble.models()
-    copy, recorders = with_wrapped_attentions(model, lambda _, multi_head: Recorder(multi_head))
-    ignoring_sown(lambda copy: copy(batch.source, batch.target), copy)
-    called = [recorder for recorder in recorders.values() if recorder.result is not None]
-    if not called or any(getattr(recorder.result[1], "ndim", 0) != 4 for recorder in called):
+    model.set_attributes(MultiHeadAttention, sow_weights=True, raise_if_not_found=False)
+    _, sown = capture(lambda model: model(batch.source, batch.target), model, nnx.Intermediate)
+    modules, found = dict(nnx.iter_modules(model)), {kind: list[Array]() for kind in KINDS}
+    for (*path, name), calls in sorted(nnx.to_flat_state(sown), key=lambda item: [f"{key:>8}" for key in item[0]]):
+        if name == "attention_weights" and isinstance(module := modules[*path,], MultiHeadAttention):
+            found[module.role] += calls.get_value()
+    every = [weights for of_kind in found.values() for weights in of_kind]
+    if not every or any(getattr(weights, "ndim", 0) != 4 for weights in every):
         raise UserError("Nothing to draw: each attention must return its weights as [batch, heads, queries, keys].")
-    return {kind: [recorder.result[1] for recorder in called if recorder.role == kind] for kind in KINDS}
+    return found

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from transformer.config.schema import Config
 from transformer.console import counting_lines
-from transformer.data.languages import Example, Pair
-from transformer.data.sets import TextSet
+from transformer.corpora.languages import Pair, Record
+from transformer.corpora.sets import TextSet
 from transformer.errors import UserError
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations, scorers_of
@@ -26,12 +26,14 @@ class Model(Protocol):
     def config(self) -> Config: ...
     def directed(self, source_language: str, target_language: str) -> "Model": ...
     def nbest(self, sentences: Sequence[str], count: int, *, line_numbers: Sequence[int]) -> list[list[Any]]: ...
-    def score(self, pairs: Sequence[Pair], *, line_numbers: Sequence[int]) -> Sequence[tuple[float, int]]: ...
+    def score_examples(self, pairs: Sequence[Pair], *, line_numbers: Sequence[int]) -> Sequence[Any]: ...
 
 
 class Evaluation(NamedTuple):
     scores: Scores
-    outputs: dict[str, Outputs]  # By the name of each part, as `parts_of` gives it. Empty if nothing was translated.
+    outputs: dict[
+        str, Outputs
+    ]  # By the name of each subset, as `subsets_of` gives it. Empty if nothing was translated.
 
 
 def evaluate_sets(
@@ -45,10 +47,10 @@ def evaluate_sets(
     is_multilingual = any(one.languages != sets[0].languages for one in sets)
     for name, directions in itertools.groupby(sets, key=lambda one: one.name):
         of_directions = {}
-        for _, languages, examples in directions:
+        for _, languages, records in directions:
             direction = str(languages) if is_multilingual else ""
             directed = model.directed(*languages) if model.config.data.directions else model
-            of_directions[direction], written = evaluate(directed, examples, metrics, tokenize, **options)
+            of_directions[direction], written = evaluate(directed, records, metrics, tokenize, **options)
             outputs |= {".".join(filter(None, (name, direction))): written} if written else {}
         of_sets[name] = _mean(of_directions) | {"directions": of_directions} if is_multilingual else of_directions[""]
     return Evaluation(of_sets[sets[0].name] | ({"sets": of_sets} if sets[0].name else {}), outputs)
@@ -57,39 +59,39 @@ def evaluate_sets(
 @counting_lines()
 def evaluate(
     model: Model,
-    examples: Sequence[Example],
+    records: Sequence[Record],
     metrics: Sequence[str] | None,
     tokenize: str | None = None,
     **options: Any,
 ) -> tuple[Scores, Outputs | None]:
-    if not examples:
+    if not records:
         raise UserError("There is nothing to evaluate: the corpus is empty.")
-    if not model.config.model.num_encoder_layers and (ignored := sorted(options.keys() - {"dtype"})):
+    if not model.config.translates and (ignored := sorted(options.keys() - {"dtype"})):
         raise UserError(
             f"A language model is evaluated without decoding, so --{ignored[0]} does nothing. Leave it out."
         )
-    if metrics is None or not model.config.model.num_encoder_layers:
-        return _measure_loss(model, examples, **options), None
+    if metrics is None or not model.config.translates:
+        return _measure_loss(model, records, **options), None
 
     def translate(share: range) -> Sequence[str]:
-        found = model.nbest([examples[i][0] for i in share], 1, line_numbers=[i + 1 for i in share], **options)
+        found = model.nbest([records[i][0] for i in share], 1, line_numbers=[i + 1 for i in share], **options)
         return [best[0].text if best else "" for best in found]
 
-    references = References.of(examples, model.config.data.target_language, tokenize)
+    references = References.of(records, model.config.data.target_language, tokenize)
     scorers_of(metrics, references.language, tokenize)  # Refuses a wrong one before the work.
-    of_loss, translations = _measure_loss(model, examples, **options), share_out(translate, len(examples))
+    of_loss, translations = _measure_loss(model, records, **options), share_out(translate, len(records))
     scores = score_translations(translations, references, metrics) | of_loss | {"language": references.language}
     return scores, Outputs(translations, references)
 
 
-def _measure_loss(model: Model, examples: Sequence[Example], **options: Any) -> Scores:
-    """`loss` is the unsmoothed cross-entropy of a piece, in nats, and `perplexity` is its exponential."""
+def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Scores:
+    """`loss` is the unsmoothed cross-entropy of a token, in nats, and `perplexity` is its exponential."""
 
     def score(share: range) -> Sequence[Any]:
-        return model.score([examples[i][:2] for i in share], line_numbers=[i + 1 for i in share], **options)
+        return model.score_examples([records[i][:2] for i in share], line_numbers=[i + 1 for i in share], **options)
 
-    log_probabilities, tokens = zip(*share_out(score, len(examples)), strict=True)
-    return _of_loss(-math.fsum(log_probabilities) / sum(tokens)) | {"sentences": len(examples)}
+    log_probabilities, tokens = zip(*share_out(score, len(records)), strict=True)
+    return _of_loss(-math.fsum(log_probabilities) / (sum(tokens) or 1)) | {"sentences": len(records)}
 
 
 def _of_loss(loss: float) -> Scores:

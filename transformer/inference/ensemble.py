@@ -1,65 +1,77 @@
-"""One or more models that predict together, by the mean of their probabilities."""
+"""One or more models that predict by the mean of their probabilities, as the compiled functions take them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from transformer.model.blueprint import Blueprint, Parameters
+from transformer.model.blocks import Linear
+from transformer.model.state import Arrays, Graph
 from transformer.model.transformer import Transformer
 from transformer.sharding.devices import compute_dtype
+from transformer.sharding.mesh import local_mesh
 from transformer.sharding.rules import partition
 
-_LEAST_THIN_D_MODEL = 256  # A narrower model's weights stay in the cache, where their layout does not matter.
+_LEAST_THIN_D_MODEL = 256  # A narrower model's weights stay in the processor's cache, where layout does not matter.
 
 
 class Ensemble(struct.PyTreeNode):
-    """The parameters, with any buffers, are whole on each device of `mesh`, which is this process's and splits rows.
+    """Each member's state is whole on each device of `mesh`, which is this process's and splits rows."""
 
-    Where a blueprint has `thin_products`, its linear maps are stored transposed.
-    """
-
-    stored: tuple[Parameters, ...]
-    blueprints: tuple[Blueprint, ...] = struct.field(pytree_node=False)
+    stored: tuple[Arrays, ...]  # With the kernels transposed, where thin products are used.
+    graphs: tuple[Graph, ...] = struct.field(pytree_node=False)
+    max_length: int = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
+    dtype: str = struct.field(pytree_node=False, default="float32")
 
     @classmethod
-    def laid_out(cls, parameters: Sequence[Parameters], blueprints: Sequence[Blueprint], mesh: Mesh) -> "Ensemble":
+    def of(cls, members: Sequence[tuple[Graph, Arrays]], max_length: int) -> "Ensemble":
         """In the layout that decodes fastest here. It takes over the dictionaries, so that no weight is held twice."""
-        is_cpu = mesh.devices.flat[0].platform == "cpu"
-        tuned = [
-            one.with_config(thin_products=is_cpu and one.config.d_model >= _LEAST_THIN_D_MODEL) for one in blueprints
-        ]
-        return cls(tuple(map(_transpose_kernels, parameters, tuned)), tuple(tuned), mesh)
+        ensemble = cls(
+            tuple(arrays for _, arrays in members),
+            tuple(_interned(graph) for graph, _ in members),
+            max_length,
+            local_mesh(),
+        )
+        for graph, arrays in members:
+            arrays.update(jax.device_put(arrays, NamedSharding(ensemble.mesh, PartitionSpec())))
+            ensemble._transpose_kernels(graph, arrays)
+        return ensemble
 
     @property
-    def parameters(self) -> tuple[Parameters, ...]:
+    def states(self) -> list[Arrays]:
         """As a checkpoint has them. Under `jax.jit` this copies nothing."""
-        return tuple(map(_transpose_kernels, map(dict, self.stored), self.blueprints))
+        return list(map(self._transpose_kernels, self.graphs, map(dict, self.stored)))
 
     @property
-    def max_length(self) -> int:
-        return min(blueprint.max_length for blueprint in self.blueprints)
-
-    @property
-    def most_positions(self) -> float:
-        """How long an output may grow."""
-        return min(blueprint.config.most_positions(blueprint.max_length) for blueprint in self.blueprints)
+    def has_encoder(self) -> bool:
+        return self.graphs[0].config.has_encoder
 
     @property
     def is_on_one_cpu(self) -> bool:
         return self.mesh.size == 1 and self.mesh.devices.flat[0].platform == "cpu"
 
     def in_dtype(self, setting: str) -> "Ensemble":
-        dtype = compute_dtype(setting, self.mesh.devices.flat[0])
-        return self.replace(blueprints=tuple(blueprint.with_config(dtype=dtype) for blueprint in self.blueprints))
+        return self.replace(dtype=compute_dtype(setting, self.mesh.devices.flat[0]))
 
     def models(self) -> list[Transformer]:
-        return [blueprint.bind(weights) for blueprint, weights in zip(self.blueprints, self.parameters, strict=True)]
+        """Call it under `jax.jit`."""
+        models = list(map(Graph.merge, self.graphs, self.states))
+        for graph, model in zip(self.graphs, models, strict=True):
+            model.embedding.dtype = jnp.bfloat16 if self.dtype == "bfloat16" else jnp.float32
+            if not model.embedding.dropout.deterministic:  # A researcher has left it in training mode.
+                model.eval()
+            if self.is_thin(graph):
+                model.set_attributes(Linear, is_thin=True, raise_if_not_found=False)
+        return models
+
+    def is_thin(self, graph: Graph) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu" and graph.config.d_model >= _LEAST_THIN_D_MODEL
 
     def split_rows(self, arrays: Any) -> Any:
         return jax.device_put(arrays, NamedSharding(self.mesh, partition(["batch"])))
@@ -68,13 +80,18 @@ class Ensemble(struct.PyTreeNode):
         """The next number of rows that the devices share evenly."""
         return -(-rows // self.mesh.size) * self.mesh.size
 
+    def _transpose_kernels(self, graph: Graph, arrays: Arrays) -> Arrays:
+        """In place."""
+        for name in graph.parameters if self.is_thin(graph) else ():
+            if name.endswith(".kernel"):
+                arrays[name] = arrays[name].T
+        return arrays
 
-def _transpose_kernels(weights: Parameters, blueprint: Blueprint) -> Parameters:
-    """In place, if the blueprint wants it."""
-    for name in weights if blueprint.config.thin_products else ():
-        if name.endswith(".kernel"):
-            weights[name] = weights[name].T
-    return weights
+
+@functools.lru_cache(16)
+def _interned(graph: Graph) -> Graph:
+    """`jax.jit` compares graphs at every call, which is instant if they are the same object."""
+    return graph
 
 
 def mean_probability(log_probabilities: Sequence[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:

@@ -3,19 +3,19 @@
 import os
 from collections.abc import Sequence
 
-import jax
-from jax.sharding import Mesh
-
 from transformer.config import fields, schema
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.inference.ensemble import Ensemble
-from transformer.inference.translator import Translator
-from transformer.model.blueprint import Blueprint
+from transformer.inference.live import LiveModel
+from transformer.inference.translator import Origin, Translator
+from transformer.model.state import Arrays, Graph, ModelDef, split
+from transformer.runs import code, migrations
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.weights import load_weights
 from transformer.runs.workdir import Workdir
-from transformer.sharding.mesh import data_parallel_mesh
+from transformer.sharding.devices import compute_dtype
+from transformer.sharding.mesh import local_mesh
 from transformer.storage import Location, explaining_denial
 
 
@@ -36,9 +36,9 @@ def load(
     if not workdirs:
         raise UserError("Name at least one workdir.")
     configs, tokenizers = [run.read_config() for run in workdirs], [run.read_tokenizer() for run in workdirs]
-    mesh, blueprints, parameters = local_mesh(), [], []
+    mesh, members = local_mesh(), []
     for run, config, tokenizer in zip(workdirs, configs, tokenizers, strict=True):
-        run.require_trust(config, trust_code)
+        code.require_trust(run, list(config.model.plugins.values()), trust_code)
         if tokenizer.sha256 != tokenizers[0].sha256:
             raise UserError(
                 f"{run} and {workdirs[0]} have different vocabularies, so they cannot be an ensemble. "
@@ -48,15 +48,25 @@ def load(
             raise UserError(f"{run} is {config.data.direction} and {workdirs[0]} is {first}. An ensemble needs one.")
         if config.data.source_prefix != configs[0].data.source_prefix:
             raise UserError(f"{run} and {workdirs[0]} differ in data.source_prefix. An ensemble reads one source.")
+        if config.model.has_encoder != configs[0].model.has_encoder:
+            raise UserError(
+                f"Only one of {run} and {workdirs[0]} has an encoder. An ensemble reads its source one way."
+            )
         which, count = _choice_of_weights(config, checkpoint, average_last)
-        blueprint = Blueprint.of(config, tokenizer.size)
-        parameters.append(load_weights(Checkpoints(run, config, tokenizer), which, count, blueprint, mesh))
-        blueprints.append(blueprint.with_config(lora_rank=0))
-    return Translator(configs[0], tokenizers[0], Ensemble.laid_out(parameters, blueprints, mesh))
+        model_def = ModelDef.of(config, tokenizer.size, dtype=compute_dtype(config.decode.dtype, mesh.devices.flat[0]))
+        members.append(
+            _merged(model_def, load_weights(Checkpoints(run, config, tokenizer), which, count, model_def, mesh))
+        )
+    ensemble = Ensemble.of(members, min(config.data.max_length for config in configs))
+    origin = Origin(workdirs[0], trust_code)
+    return Translator(configs[0], tokenizers[0], LiveModel(ensemble), origin)
 
 
-def local_mesh() -> Mesh:
-    return data_parallel_mesh(jax.local_devices())
+def _merged(model_def: ModelDef, weights: Arrays) -> tuple[Graph, Arrays]:
+    model_def = model_def.without_lora()
+    if weights.keys() >= set(model_def.graph.buffers):
+        return model_def.graph, weights
+    return split(migrations.without_running_statistics(model_def.merge(weights)))
 
 
 def _choice_of_weights(config: Config, checkpoint: str | int | None, average_last: int | None) -> tuple[str, int]:

@@ -7,11 +7,11 @@ from typing import Any
 from transformer.config import fields
 from transformer.config.metrics import metric_names
 from transformer.config.schema import Config, DataConfig, DecodeConfig
-from transformer.data.languages import find_label, lacking, means
-from transformer.data.tokenizer import Tokenizer
+from transformer.corpora.languages import find_label, lacking, means
 from transformer.errors import UserError, suggest
 from transformer.inference.texts import one_text
-from transformer.own_code import names_code
+from transformer.plugins import is_plugin
+from transformer.tokenizers.protocol import Tokenizer
 
 _SAMPLING = ("sample", "mbr")
 # The strategies that use each option, where not all of them do.
@@ -59,8 +59,8 @@ def require_nbest(config: DecodeConfig, count: int) -> None:
 def chosen_metrics(config: Config, asked: str | Sequence[str] | None) -> list[str]:
     """By default the run's own, but for a researcher's, whose code runs only when the caller names it."""
     if asked is None:
-        return [name for name in config.train.all_metrics if not names_code(name)]
-    if not config.model.num_encoder_layers:
+        return [name for name in config.train.all_metrics if not is_plugin(name)]
+    if not config.translates:
         raise UserError("A language model is scored by its loss alone. Leave out --metrics.")
     return metric_names(fields.convert(str, asked, "--metrics"), "--metrics")
 

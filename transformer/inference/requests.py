@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.config.schema import DecodeConfig
-from transformer.data.batch import Sequences
-from transformer.decoding.search import Constraints, Dials
+from transformer.data.batch import padded
+from transformer.decoding.search import Constraints, SamplingParameters
+from transformer.inference.engine import Inputs
 from transformer.inference.ensemble import round_up, round_up_finely
-from transformer.inference.pool import Arrivals
 
 # What one of `decode.batch_size` sentences may take. Wider beams and longer sentences get fewer rows.
 _BEAMS_A_ROW, _KEYS_A_ROW = 8, 512
@@ -28,32 +28,40 @@ class Request(NamedTuple):
     shortest: int = 0
     unscored: int = 0  # So many tokens of the prefix add nothing to the log-probability,
     uncounted: int = 0  # and so many nothing to the length penalty.
+    source_length: int = 0  # So many of them are the source.
+
+    def as_a_prompt(self) -> "Request":
+        """For a decoder-only model, which reads the source before the prefix."""
+        n = len(self.source)
+        lengths = {name: getattr(self, name) + n for name in ("limit", "shortest", "unscored", "uncounted")}
+        return self._replace(source=[], prefix=[*self.source, *self.prefix], source_length=n, **lengths)
 
     @property
-    def slots(self) -> int:
+    def padded_tokens(self) -> int:
         """What reading its source and its prefix takes, with padding."""
-        return max(_width([self]), known_width([self]), 1)
+        return max(_width([self]), prompt_width([self]), 1)
 
 
 class Shape(NamedTuple):
-    """A pool's rows, the most tokens in a source, and the cells in a row of the cache."""
+    """A decode state's rows, the most tokens in a source, and the slots in a row of the cache."""
 
     rows: int
     width: int
-    cells: int
+    slots: int
 
     @classmethod
     def of(cls, requests: Sequence[Request], beams: int, batch_size: int) -> "Shape":
-        """The cells are a guess: an output a quarter longer than its source, and beams that share most of it."""
-        width, known = _width(requests), known_width(requests)
+        """The slots are a guess: an output a quarter longer than its source, and beams that share most of it."""
+        width, prompt = _width(requests), prompt_width(requests)
         most = round_up(max(request.limit - len(request.prefix) for request in requests), least=16)
         branches = min(10 * (beams - 1), 4 * beams + 20)  # The more beams, the more they share.
-        cells = known + min(most, 5 * width // 4 or _GUESS_WITH_NO_SOURCE) + branches
-        crowding = max(beams / _BEAMS_A_ROW, (width + cells) / _KEYS_A_ROW)
-        return cls(max(batch_size // round_up(int(np.ceil(crowding)), least=1), 1), width, cells + -cells % 16)
+        source = width or max(request.source_length for request in requests)
+        slots = prompt + min(most, 5 * source // 4 or _GUESS_WITH_NO_SOURCE) + branches
+        crowding = max(beams / _BEAMS_A_ROW, (width + slots) / _KEYS_A_ROW)
+        return cls(max(batch_size // round_up(int(np.ceil(crowding)), least=1), 1), width, slots + -slots % 16)
 
 
-def lay_out(requests: dict[int, Request], rows: int, length: int, config: DecodeConfig) -> Arrivals:
+def lay_out(requests: dict[int, Request], rows: int, length: int, config: DecodeConfig) -> Inputs:
     """Hypotheses have room for `length` tokens. Rows without a request have a limit of 0, so they never start."""
     numbers = np.array([*requests] + [-1] * (rows - len(requests)), np.int32)
     filled = [*requests.values()] + [Request([], 0, [], 0, 0)] * (rows - len(requests))
@@ -63,25 +71,20 @@ def lay_out(requests: dict[int, Request], rows: int, length: int, config: Decode
 
     constraints = Constraints(
         starts=each(lambda one: one.start),
-        prefixes=_padded([one.prefix for one in filled], length).tokens,
+        prefixes=padded([one.prefix for one in filled], length).tokens,
         prefix_lengths=each(lambda one: len(one.prefix)),
         shortest=each(lambda one: one.shortest),
         limits=each(lambda one: one.limit),
         uncounted=each(lambda one: one.uncounted),
-        dials=Dials.of(config, rows),
+        source_lengths=each(lambda one: one.source_length),
+        parameters=SamplingParameters.of(config, rows),
     )
-    source = _padded([one.source for one in filled], _width(filled)) if _width(filled) else None
-    known = _padded([[one.start, *one.prefix][:-1] for one in filled], known_width(filled))
-    is_scored = (known.segments > 0) & (known.positions >= each(lambda one: one.unscored)[:, None])
+    source = padded([one.source for one in filled], _width(filled)) if _width(filled) else None
+    prompt = padded([[one.start, *one.prefix][:-1] for one in filled], prompt_width(filled))
+    prompt = prompt._replace(is_prompt=(prompt.segments > 0) & (prompt.positions < constraints.source_lengths[:, None]))
+    is_scored = (prompt.segments > 0) & (prompt.positions >= each(lambda one: one.unscored)[:, None])
     identities = np.array([(one.line, one.draw) for one in filled], np.uint32)
-    return Arrivals(numbers, source, known, is_scored if is_scored.any() else None, constraints, identities)
-
-
-def _padded(sentences: Sequence[list[int]], length: int) -> Sequences:
-    tokens, segments = np.zeros((2, len(sentences), length), np.int32)
-    for row, sentence in enumerate(sentences):
-        tokens[row, : len(sentence)], segments[row, : len(sentence)] = sentence, 1
-    return Sequences(tokens, np.arange(length, dtype=np.int32) * segments, segments)
+    return Inputs(numbers, source, prompt, is_scored if is_scored.any() else None, constraints, identities)
 
 
 def _width(requests: Sequence[Request]) -> int:
@@ -89,7 +92,7 @@ def _width(requests: Sequence[Request]) -> int:
     return longest and round_up_finely(longest, least=16)
 
 
-def known_width(requests: Sequence[Request]) -> int:
+def prompt_width(requests: Sequence[Request]) -> int:
     """The room for their prefixes."""
     longest = max(len(request.prefix) for request in requests)
     return longest if longest < 2 else round_up_finely(longest, least=8)

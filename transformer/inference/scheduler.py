@@ -1,4 +1,4 @@
-"""Runs a search over many sentences, longest first, through a pool whose shape follows what is in it."""
+"""Continuous batching on the host: feeds the engine sentences, longest first, and fits its shape to them."""
 
 import collections
 import itertools
@@ -10,18 +10,20 @@ import jax
 import numpy as np
 
 from transformer.config.schema import DecodeConfig
-from transformer.data.tokenizer import Tokenizer
-from transformer.decoding.search import Hypotheses, Rules
-from transformer.inference import pool as pools
+from transformer.console import warn_once
+from transformer.decoding.search import Hypotheses, SearchOptions
+from transformer.inference import engine
+from transformer.inference.engine import DecodeState, Outcome
 from transformer.inference.ensemble import Ensemble, round_up, round_up_finely
-from transformer.inference.pool import Outcome, Pool
-from transformer.inference.requests import Request, Shape, known_width, lay_out
+from transformer.inference.requests import Request, Shape, lay_out, prompt_width
+from transformer.model.behaviour import CACHE_ADVICE, cache_serves
 from transformer.sharding.runtime import return_freed_memory
+from transformer.tokenizers.protocol import Tokenizer
 
 T = TypeVar("T")
 
-_TAIL = 4  # A pool that has long been this many times too large shrinks by as much.
-_SLOTS_READ_ON_A_CPU = 512  # At once. More would be no quicker, and would all be padded to the longest sentence.
+_TAIL = 4  # A decode state that has long been this many times too large shrinks by as much.
+_TOKENS_READ_ON_A_CPU = 512  # At once. More would be no quicker, and would all be padded to the longest sentence.
 
 
 class Found(NamedTuple):
@@ -41,57 +43,63 @@ def search(
     """Up to `count` hypotheses for each request, in the order given."""
     if not requests:
         return []
-    rules = Rules.of(config, tokenizer.eos, tokenizer.never_written, count)
+    if not ensemble.has_encoder:
+        requests = [request.as_a_prompt() for request in requests]
+    options = SearchOptions.of(config, tokenizer.eos, tokenizer.never_written, count)
     order = sorted(range(len(requests)), key=lambda n: -len(requests[n].source) - len(requests[n].prefix))
     length = round_up(max(request.limit for request in requests), least=128)
-    # The operations of a step are too small to keep two CPU cores busy, so there two pools run side by side.
-    rows = Shape.of([requests[order[0]]], rules.beam_size, config.batch_size).rows
+    # The operations of a step are too small to keep two CPU cores busy, so there two decode states run side by side.
+    rows = Shape.of([requests[order[0]]], options.beam_size, config.batch_size).rows
     shares = 2 if ensemble.is_on_one_cpu and len(requests) > rows > 1 else 1
-    drains = [
-        _Drain(ensemble, {n: requests[n] for n in order[first::shares]}, rules, config, shares, length).run()
+    use_cache = _cache_serves(ensemble)
+    schedulers = [
+        _Scheduler(
+            ensemble, {n: requests[n] for n in order[first::shares]}, options, config, shares, length, use_cache
+        ).run()
         for first in range(shares)
     ]
     results: dict[int, list[Found]] = {}
-    for finished in _side_by_side(drains):
+    for finished in _side_by_side(schedulers):
         results |= finished
         on_done(len(finished))
     return [results[number] for number in range(len(requests))]
 
 
-class _Drain:
-    """One pool, and the host's part in it: to bring more sentences, to take the finished, and to change its shape."""
+class _Scheduler:
+    """Brings more sentences to one decode state, takes the finished ones, and changes its shape."""
 
     def __init__(
         self,
         ensemble: Ensemble,
         queue: dict[int, Request],
-        rules: Rules,
+        options: SearchOptions,
         config: DecodeConfig,
         shares: int,
         length: int,
+        use_cache: bool,
     ) -> None:
-        self._ensemble, self._rules, self._config, self._length = ensemble, rules, config, length
-        self._batch_size = config.batch_size // shares
+        self._ensemble, self._options, self._config, self._length = ensemble, options, config, length
+        self._batch_size, self._use_cache = config.batch_size // shares, use_cache
         self._most_rows = round_up(len(queue), least=1)
         self._queue = collections.deque(queue.items())
         self._begun: dict[int, Request] = {}
         self._usual = self._shape_for([self._queue[0][1]])
-        self._known = known_width([*queue.values()])
+        self._prompt_width = prompt_width([*queue.values()])
         self._was_sparse = False
 
     def run(self) -> Iterator[dict[int, list[Found]]]:
         """The hypotheses of the requests that have just ended, again and again."""
-        pool, shape = self._newcomers(self._usual), self._usual
+        state, shape = self._newcomers(self._usual), self._usual
         waiting = (
-            self._newcomers(self._to_wait(shape)) if self._queue else self._resized(pool, [], self._to_wait(shape))
+            self._newcomers(self._to_wait(shape)) if self._queue else self._resized(state, [], self._to_wait(shape))
         )
         while self._begun:
-            pool, waiting, outcomes = pools.advance(self._ensemble, pool, waiting, bool(self._queue))
+            state, waiting, outcomes = engine.advance(self._ensemble, state, waiting, bool(self._queue))
             running, held = jax.device_get(outcomes)
             yield self._finished(running) | self._finished(held)
             old, shape = shape, self._next_shape(running)
             if shape != old:
-                pool = self._resized(pool, np.flatnonzero(running.is_alive), shape)
+                state = self._resized(state, np.flatnonzero(running.is_alive), shape)
                 return_freed_memory()
             if self._queue and not held.is_alive.any():
                 waiting = self._newcomers(self._to_wait(shape))
@@ -107,44 +115,54 @@ class _Drain:
         elif is_sparse and self._was_sparse:
             self._usual = self._usual._replace(rows=self._ensemble.whole_rows(self._usual.rows // _TAIL))
         self._was_sparse = is_sparse
-        needed = int(running.cells_needed.max())
-        if needed <= self._usual.cells:
+        needed = int(running.slots_needed.max())
+        if needed <= self._usual.slots:
             return self._usual
-        return self._usual._replace(cells=round_up_finely(needed, least=16))
+        return self._usual._replace(slots=round_up_finely(needed, least=16))
 
     def _to_wait(self, shape: Shape) -> Shape:
         """A sentence that waits has written only its prefix."""
-        return shape._replace(cells=min(shape.cells, self._known))
+        return shape._replace(slots=min(shape.slots, self._prompt_width))
 
     def _shape_for(self, requests: Sequence[Request]) -> Shape:
-        shape = Shape.of(requests, self._rules.beam_size, self._batch_size)
+        shape = Shape.of(requests, self._options.beam_size, self._batch_size)
         return shape._replace(rows=self._ensemble.whole_rows(min(shape.rows, self._most_rows)))
 
-    def _newcomers(self, shape: Shape) -> Pool:
+    def _newcomers(self, shape: Shape) -> DecodeState:
         rows = shape.rows
         if self._ensemble.is_on_one_cpu:
-            rows = min(rows, max(_SLOTS_READ_ON_A_CPU // self._queue[0][1].slots, 1))
+            rows = min(rows, max(_TOKENS_READ_ON_A_CPU // self._queue[0][1].padded_tokens, 1))
         requests = dict(self._queue.popleft() for _ in range(min(rows, len(self._queue))))
         self._begun |= requests
-        arrivals = self._ensemble.split_rows(lay_out(requests, rows, self._length, self._config))
-        started = pools.start(self._ensemble, arrivals, self._config.seed, self._rules)
+        inputs = self._ensemble.split_rows(lay_out(requests, rows, self._length, self._config))
+        started = engine.start(self._ensemble, inputs, self._config.seed, self._options, self._use_cache)
         return self._resized(started, range(len(requests)), shape)
 
-    def _resized(self, pool: Pool, kept: Sequence[int] | np.ndarray, shape: Shape) -> Pool:
+    def _resized(self, state: DecodeState, kept: Sequence[int] | np.ndarray, shape: Shape) -> DecodeState:
         """The rows that are kept are dealt out among the devices."""
         rows = np.full(shape.rows, -1, np.int32)
         rows[: len(kept)] = kept
         dealt = rows.reshape(-1, self._ensemble.mesh.size).T.ravel()
-        return pools.resized(self._ensemble, pool, dealt, shape.width, shape.cells)
+        return engine.resized(self._ensemble, state, dealt, shape.width, shape.slots)
 
     def _finished(self, outcome: Outcome) -> dict[int, list[Found]]:
         rows = {int(outcome.numbers[row]): row for row in np.flatnonzero(~outcome.is_alive).tolist()}
-        return {n: _found_in(outcome.found, row) for n, row in rows.items() if self._begun.pop(n, None)}
+        ended = {n: self._begun.pop(n) for n in rows if n in self._begun}
+        return {n: _found_in(outcome.found, rows[n], request.source_length) for n, request in ended.items()}
 
 
-def _found_in(found: Hypotheses, row: int) -> list[Found]:
+def _cache_serves(ensemble: Ensemble) -> bool:
+    if not any(graph.has_own_decoder for graph in ensemble.graphs) or all(
+        map(cache_serves, ensemble.graphs, ensemble.states)
+    ):
+        return True
+    warn_once(f"Decoding reads each whole output again at every step, which is slow. {CACHE_ADVICE}")
+    return False
+
+
+def _found_in(found: Hypotheses, row: int, start: int) -> list[Found]:
     hypotheses = zip(*(field[row].tolist() for field in found), strict=True)
-    return [Found(tokens[:length], log_p, score) for tokens, length, log_p, score in hypotheses if score > -np.inf]
+    return [Found(tokens[start:end], log_p, score) for tokens, end, log_p, score in hypotheses if score > -np.inf]
 
 
 def _side_by_side(iterators: list[Iterator[T]]) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""The log-probability of given pairs, in packed batches of few shapes."""
+"""The log-probability of given examples, in packed batches of few shapes."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from transformer.data.batch import Batch, TokenPairs
+from transformer.data.batch import Batch, Examples
 from transformer.data.packing import pack
 from transformer.inference.ensemble import Ensemble, mean_probability, round_up
 from transformer.kernels.loss import label_log_probabilities
@@ -16,30 +16,34 @@ from transformer.model.sown import ignoring_sown
 from transformer.model.transformer import Transformer
 from transformer.sharding.devices import loss_chunk
 
-_SLOTS_A_DEVICE = 2048
+_TOKENS_A_DEVICE = 2048
 _SHORTEST_ROW = 128
 
 
-def log_probabilities(ensemble: Ensemble, pairs: TokenPairs) -> Float[np.ndarray, " pairs"]:
-    """A pair lies in a row that is not much longer than it needs, whatever the model could take."""
-    needs = np.array([round_up(length, _SHORTEST_ROW) for length in pairs.lengths.max(axis=1).tolist()])
+def log_probabilities(ensemble: Ensemble, examples: Examples) -> Float[np.ndarray, " examples"]:
+    """With their loss weights. An example lies in a row that is not much longer than it needs."""
+    lengths = examples.lengths_in(ensemble.has_encoder)
+    longest = ensemble.max_length * (2 if not ensemble.has_encoder and examples.lengths[:, 0].any() else 1)
+    needs = np.array([round_up(length, _SHORTEST_ROW) for length in lengths.max(axis=1).tolist()])
     totals = np.zeros(len(needs))
     for need in np.unique(needs).tolist():
-        chosen, row_length = np.flatnonzero(needs == need), min(need, ensemble.max_length)
-        target_length = min(_target_row(pairs.lengths[chosen], row_length), row_length)
-        pair_rows = pack(pairs.lengths[chosen], (row_length, target_length))
-        most_rows = max(_SLOTS_A_DEVICE // row_length, 1) if pair_rows.any() else 1
-        rows, order = most_rows * ensemble.mesh.size, np.argsort(pair_rows, kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(pair_rows[order] // rows)) + 1):
+        chosen, length = np.flatnonzero(needs == need), min(need, longest)
+        row_lengths = (
+            (length, min(_target_row(lengths[chosen], length), length)) if ensemble.has_encoder else (0, length)
+        )
+        their_rows = pack(lengths[chosen], row_lengths)
+        most_rows = max(_TOKENS_A_DEVICE // length, 1) if their_rows.any() else 1
+        rows, order = most_rows * ensemble.mesh.size, np.argsort(their_rows, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(their_rows[order] // rows)) + 1):
             indices = chosen[places]
-            batch = pairs.batch(indices, pair_rows[places] % rows, (rows, row_length), target_length)
-            per_token = np.asarray(_of_tokens(ensemble, ensemble.split_rows(batch)))
-            owners = np.repeat(np.arange(len(indices)), pairs.lengths[indices, 1])
+            batch = examples.batch(indices, their_rows[places] % rows, rows, row_lengths)
+            per_token = np.asarray(_of_tokens(ensemble, ensemble.split_rows(batch))) * batch.weights
+            owners = np.repeat(np.arange(len(indices)), lengths[indices, 1])
             totals[indices] = np.bincount(owners, per_token[batch.target.segments > 0])
     return totals
 
 
-def _target_row(lengths: Int[np.ndarray, "pairs 2"], row_length: int) -> int:
+def _target_row(lengths: Int[np.ndarray, "examples 2"], row_length: int) -> int:
     """Short, if the targets are much shorter than their sources."""
     sources, targets = lengths.sum(axis=0).tolist()
     return round_up(max(int(lengths[:, 1].max()), row_length * targets // max(sources, 1)), _SHORTEST_ROW)

@@ -1,13 +1,16 @@
-"""Checks the texts that a Python caller passes: lists, generators, NumPy arrays or pandas columns."""
+"""A caller's texts, from lists, generators, NumPy arrays or pandas columns, and the sentences in each line."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
+import sentencex
 
-from transformer.data.languages import Pair
+from transformer.corpora.languages import Pair, language_code, script_of
 from transformer.errors import UserError
+
+_UNSPACED = ("Hans", "Hant", "Jpan")  # Thai has no spaces between words, but has them between sentences.
 
 
 def text_list(texts: Any) -> list[str]:
@@ -17,13 +20,12 @@ def text_list(texts: Any) -> list[str]:
 
 
 def pair_list(pairs: Any, has_source: bool) -> list[Pair]:
-    """A language model does not look at the sources."""
     checked = []
     for number, pair in enumerate(_items(pairs, "(source, target) pairs"), 1):
         if not _is_ordered(pair) or len(sides := list(pair)) != 2:
             example = "zip(sources, targets)" if has_source else "[('', text) for text in texts]"
             raise UserError(f"Pair {number} is {reprlib.repr(pair)}, not a (source, target). Pass {example}.")
-        source = one_text(sides[0], f"The source of pair {number}") if has_source else ""
+        source = one_text(sides[0], f"The source of pair {number}")
         checked.append((source, one_text(sides[1], f"The target of pair {number}")))
     return checked
 
@@ -33,6 +35,19 @@ def one_text(text: Any, name: str) -> str:
         remedy = "Decode it first." if isinstance(text, bytes) else "Write '' for a missing one."
         raise UserError(f"{name} is {reprlib.repr(text)}, which is not text. {remedy}")
     return str(text)
+
+
+def tidy(text: str) -> str:
+    """One plain space between words, and none around them."""
+    return " ".join(text.split())
+
+
+def split(text: str, language: str) -> list[str]:
+    return [sentence.strip() for sentence in sentencex.segment(language_code(language), text) if sentence.strip()]
+
+
+def join(sentences: Sequence[str], language: str) -> str:
+    return ("" if script_of(language) in _UNSPACED else " ").join(sentences)
 
 
 def _items(items: Any, kind: str) -> Iterable[Any]:

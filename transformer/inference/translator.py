@@ -1,5 +1,6 @@
 """What `transformer.load` returns."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -8,27 +9,33 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-import jax
+import numpy as np
 
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import counting_lines, progress_bar, warn_of_line
-from transformer.data.batch import Side, TokenPairs
-from transformer.data.corpus import nfc
-from transformer.data.languages import Pair, is_language
-from transformer.data.sets import with_references
-from transformer.data.tokenizer import Tokenizer
+from transformer.corpora.corpus import nfc
+from transformer.corpora.languages import Pair, is_language
+from transformer.corpora.sets import with_references
+from transformer.data.batch import Example, Examples
+from transformer.data.tasks import make_task
+from transformer.data.tokenising import truncated
 from transformer.decoding.mbr import expected_chrf
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
 from transformer.inference.attention_weights import heads_of
 from transformer.inference.ensemble import Ensemble
+from transformer.inference.live import LiveModel
 from transformer.inference.options import chosen_metrics, direct, require_nbest, with_options
 from transformer.inference.requests import Request
 from transformer.inference.scheduler import Found, search
-from transformer.inference.sentences import join, split, tidy
-from transformer.inference.texts import one_text, pair_list, text_list
+from transformer.inference.texts import join, one_text, pair_list, split, text_list, tidy
 from transformer.model.transformer import Transformer
 from transformer.plots.attention import AttentionMaps
+from transformer.plugins import is_plugin
+from transformer.runs import code, saving
+from transformer.runs.workdir import Workdir
+from transformer.storage import Location, explaining_denial
+from transformer.tokenizers.protocol import Side, Tokenizer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -50,6 +57,11 @@ class PairScore(NamedTuple):
     tokens: int
 
 
+class Origin(NamedTuple):
+    workdir: Workdir
+    trust_code: bool
+
+
 def _taking_languages(method: Method) -> Method:
     @functools.wraps(method)
     def call(model: "Translator", *arguments: Any, **options: Any) -> Any:
@@ -60,7 +72,7 @@ def _taking_languages(method: Method) -> Method:
     return cast(Method, call)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(repr=False, eq=False)
 class Translator:
     """A trained model, or an ensemble, with its tokenizer.
 
@@ -70,28 +82,32 @@ class Translator:
 
     config: Config
     tokenizer: Tokenizer
-    ensemble: Ensemble
+    live: LiveModel
+    origin: Origin | None = None  # None for the run that is training.
 
     @property
-    def vocabulary(self) -> Tokenizer:
-        """An earlier name."""
-        return self.tokenizer
-
-    @functools.cached_property
     def module(self) -> Transformer:
-        """The model as an NNX module, with dropout off and any LoRA merged. It has its own copy of the weights."""
-        if len(self.ensemble.blueprints) > 1:
-            raise UserError("An ensemble has no one module. Load each workdir by itself.")
-        (blueprint,) = self.ensemble.in_dtype(self.config.decode.dtype).blueprints
-        weights = jax.device_put(self.ensemble.parameters[0], jax.local_devices()[0])
-        return blueprint.with_config(thin_products=False).materialise(weights)
+        """The model as an NNX module, with dropout off and any LoRA merged. Every method sees what is done to it."""
+        return self.live.module
+
+    @module.setter
+    def module(self, module: Transformer) -> None:
+        self.live.module = module
+
+    @explaining_denial()
+    def save(self, workdir: Location) -> None:
+        """Writes a new workdir with the weights that `module` has now."""
+        saving.require_new(folder := Workdir(workdir))
+        items, origin = self.live.checkpoint_items(), self.origin and str(self.origin.workdir)
+        saving.save_weights(folder, saving.of_weights_alone(self.config), self.tokenizer, items, saved_from=origin)
 
     def directed(self, source_language: str | None = None, target_language: str | None = None) -> "Translator":
         """A multilingual model, set to other languages. Any other takes only its own."""
         data = direct(self.config.data, self.tokenizer, source_language, target_language)
         if data == self.config.data:
             return self
-        return Translator(dataclasses.replace(self.config, data=data), self.tokenizer.directed(data), self.ensemble)
+        config = dataclasses.replace(self.config, data=data)
+        return dataclasses.replace(self, config=config, tokenizer=self.tokenizer.directed(data))
 
     @_taking_languages
     def translate(
@@ -129,23 +145,25 @@ class Translator:
         **options: Any,
     ) -> list[list[Hypothesis]]:
         """Up to `count` translations of each sentence, best first. A blank sentence has none."""
-        if not self.config.model.num_encoder_layers:
-            raise UserError("This is a decoder-only language model, so it cannot translate. Use `generate`.")
+        if not self.config.translates:
+            advice = "Fine-tune it on pairs first." if self.config.model.has_encoder else "Use `generate`."
+            raise UserError(
+                f"This is a language model, trained on no source language, so it cannot translate. {advice}"
+            )
         config, texts = with_options(self.config.decode, options), text_list(sentences)
         lines, forced = _numbered(line_numbers, len(texts)), self._forced(prefix, "--prefix")
         requests = [
             self._request(source, forced, line, config) if text.strip() else None
-            for text, source, line in zip(texts, self._encode(texts, lines, "source", config), lines, strict=True)
+            for text, source, line in zip(texts, self._sources(texts, lines, config), lines, strict=True)
         ]
         found = iter(self._decode([request for request in requests if request], config, count))
         return [next(found) if request else [] for request in requests]
 
     def generate(self, prompts: Iterable[str], *, max_tokens: int = 50, **options: Any) -> list[str]:
-        """Each prompt, continued by a decoder-only model to the end token or by `max_tokens` pieces."""
-        if self.config.model.num_encoder_layers:
-            raise UserError(
-                "This is an encoder-decoder model, so it has no text to continue. Use `translate --prefix`."
-            )
+        """Each prompt, continued by a decoder-only model to the end token or by `max_tokens` tokens."""
+        if self.config.translates or self.config.model.has_encoder:
+            kind = "an encoder-decoder model" if self.config.model.has_encoder else "a translator"
+            raise UserError(f"This is {kind}, so it has no text to continue. Use `translate --prefix`.")
         if "max_extra_length" in options:
             raise UserError("There is no source, so --max_extra_length does nothing. Use --max_tokens.")
         if not 1 <= max_tokens <= _MOST_GENERATED:
@@ -162,16 +180,34 @@ class Translator:
     def score(
         self, pairs: Iterable[Pair], *, line_numbers: Sequence[int] | None = None, **options: Any
     ) -> list[PairScore]:
-        """log p(target | source) of each pair, unsmoothed, and its number of pieces with the end token."""
-        has_source = self.config.model.num_encoder_layers > 0
-        if not (pairs := pair_list(pairs, has_source)):
-            return []
-        lines, config = _numbered(line_numbers, len(pairs)), with_options(self.config.decode, options)
-        sources = self._encode([one for one, _ in pairs], lines, "source", config) if has_source else [[]] * len(pairs)
-        targets = self._encode([one for _, one in pairs], lines, "target", config)
-        ensemble = self.ensemble.in_dtype(config.dtype)
-        totals = scoring.log_probabilities(ensemble, TokenPairs.of(sources, targets, self.tokenizer.start))
-        return [PairScore(total, len(target)) for total, target in zip(totals.tolist(), targets, strict=True)]
+        """log p(target | source) of each pair, unsmoothed, and its number of target tokens with the end token."""
+        pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
+        examples = self._examples(pairs, _numbered(line_numbers, len(pairs)), config)
+        totals = self._log_probabilities(Examples.of(examples, self.tokenizer.start), config)
+        return [PairScore(total, len(one.target)) for total, one in zip(totals, examples, strict=True)]
+
+    @_taking_languages
+    def score_examples(
+        self, pairs: Iterable[Pair], *, line_numbers: Sequence[int] | None = None, **options: Any
+    ) -> list[PairScore]:
+        """As `score`, but summed over the examples that the run's task makes of each pair, with their loss weights."""
+        if self.config.data.has_plain_task:
+            return self.score(pairs, line_numbers=line_numbers, **options)
+        if self.origin and is_plugin(task := self.config.data.task):
+            code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
+        pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
+        owners, examples, cut = [], [], collections.Counter[str]()
+        for index, (line, pair) in enumerate(zip(_numbered(line_numbers, len(pairs)), pairs, strict=True)):
+            made = make_task(self.config, [self.config.data.seed, line])([(nfc(pair[0]), nfc(pair[1]))], self.tokenizer)
+            owners += [index] * len(made)
+            examples += [truncated(one, self.config, self.tokenizer, cut) for one in made]
+            if (+cut).keys():
+                warn_of_line(line, "an example is cut to data.max_length.")
+                cut.clear()
+        totals = self._log_probabilities(Examples.of(examples, self.tokenizer.start, with_values=True), config)
+        weights = [np.resize(one.weights, len(one.target)).sum() for one in examples]
+        sums = (np.bincount(np.array(owners, int), values, len(pairs)).tolist() for values in (totals, weights))
+        return list(map(PairScore, *sums))
 
     @_taking_languages
     def evaluate(
@@ -184,7 +220,7 @@ class Translator:
         **options: Any,
     ) -> dict[str, Any]:
         """The scores that the `evaluate` command prints. Each of `references` is a further one for every pair."""
-        pairs = pair_list(pairs, has_source=self.config.model.num_encoder_layers > 0)
+        pairs = pair_list(pairs, self.config.translates)
         examples = with_references(pairs, [(f"references[{n}]", text_list(one)) for n, one in enumerate(references)])
         return corpus_scores.evaluate(self, examples, chosen_metrics(self.config, metrics), tokenize, **options)[0]
 
@@ -193,28 +229,59 @@ class Translator:
         """What every head attends to. With no `target`, the model translates. A language model takes one text."""
         if not isinstance(source, str) or not source.strip():
             raise UserError(f"The source is {source!r}. Give one sentence.")
-        if not self.config.model.num_encoder_layers:
+        if not self.config.translates and not self.config.model.has_encoder:
             if target is not None:
                 raise UserError("A language model has one text. Give it as --source, and leave out --target.")
             source, target = "", source
         config = with_options(self.config.decode, options)
-        given = self._encode([source], [1], "source", config)[0] if source else []
         if target is None:
+            (given,) = self._sources([source], [1], config)
             ((best,),) = self._decode([self._request(given, [], 1, config)], config, 1)
-            target, written = best.text, self.tokenizer.ids(best.pieces)
+            target, example = best.text, Example(given, self.tokenizer.ids(best.pieces))
         else:
-            (written,) = self._encode([one_text(target, "The target")], [1], "target", config)
-        ensemble = self.ensemble.in_dtype(config.dtype)
-        return AttentionMaps(source, target, heads_of(ensemble, self.tokenizer, given, written))
+            (example,) = self._examples([(source, one_text(target, "The target"))], [1], config)
+        return AttentionMaps(source, target, heads_of(self._ensemble(config), self.tokenizer, example))
 
-    def _encode(self, texts: Sequence[str], lines: Sequence[int], side: Side, config: DecodeConfig) -> list[list[int]]:
-        most, is_tidied = self.ensemble.max_length, side == "source" and not config.keep_whitespace
-        encoded = self.tokenizer.framed([nfc(tidy(text) if is_tidied else text) for text in texts], side)
-        for line, ids in zip(lines, encoded, strict=True):
-            if len(ids) > most:
-                fate = f"is cut to data.max_length={most}."
-                warn_of_line(line, f"the {side} {fate}", f"the {side} has {len(ids):,} pieces, and {fate}")
-        return [self.tokenizer.cut(ids, side, most) for ids in encoded]
+    def _ensemble(self, config: DecodeConfig) -> Ensemble:
+        return self.live.ensemble.in_dtype(config.dtype)
+
+    def _log_probabilities(self, examples: Examples, config: DecodeConfig) -> list[float]:
+        return scoring.log_probabilities(self._ensemble(config), examples).tolist() if len(examples.lengths) else []
+
+    def _examples(self, pairs: Sequence[Pair], lines: Sequence[int], config: DecodeConfig) -> list[Example]:
+        targets = self.tokenizer.framed([nfc(target) for _, target in pairs], "target")
+        sources = self._sources([source for source, _ in pairs], lines, config, list(map(len, targets)))
+        return [
+            Example(source, self._cut(target, "target", line, beside=len(source)))
+            for source, target, line in zip(sources, targets, lines, strict=True)
+        ]
+
+    def _sources(
+        self, texts: Sequence[str], lines: Sequence[int], config: DecodeConfig, outputs: Sequence[int] = ()
+    ) -> list[list[int]]:
+        """`outputs` are the lengths of their targets, if those are known."""
+        sources = self.tokenizer.framed(
+            [nfc(text if config.keep_whitespace else tidy(text)) for text in texts], "source"
+        )
+        if not self.config.translates and not self.config.model.has_encoder:  # A language model needs no prompt.
+            sources = [ids if text else [] for text, ids in zip(texts, sources, strict=True)]
+        outputs = outputs or [config.max_tokens or config.max_extra_length + 1] * len(texts)
+        most = self.live.most_positions / 2
+        return [
+            self._cut(ids, "source", n, min(length, most))
+            for ids, n, length in zip(sources, lines, outputs, strict=True)
+        ]
+
+    def _cut(self, ids: list[int], side: Side, line: int, beside: float) -> list[int]:
+        """In a decoder-only model, both sides share the positions. The other side takes `beside` of them."""
+        most, limit = self.live.max_length, f"data.max_length={self.live.max_length}"
+        if not self.config.model.has_encoder and self.live.most_positions - beside < most:
+            most, limit = int(self.live.most_positions - beside), "what is left of the model's positions"
+        if len(ids) > most:
+            warn_of_line(
+                line, f"the {side} is cut to {limit}.", f"the {side} has {len(ids):,} tokens, and is cut to {limit}."
+            )
+        return self.tokenizer.cut(ids, side, most)
 
     def _warn_of_paragraphs(self, texts: Sequence[str], lines: Sequence[int]) -> None:
         """Not where the source is a column such as an article, which is meant to be read whole."""
@@ -226,36 +293,39 @@ class Translator:
 
     def _forced(self, text: str, flag: str) -> list[int]:
         text = nfc(one_text(text, flag))
-        pieces = self.tokenizer.encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
-        if len(pieces) > (most := self.ensemble.max_length - 1 - len(self.tokenizer.frames["target"].before)):
-            raise UserError(f"{flag} has {len(pieces):,} pieces, but this model takes at most {most}. Shorten it.")
-        return pieces
+        ids = self.tokenizer.encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
+        if len(ids) > (most := self.live.max_length - 1 - len(self.tokenizer.special_tokens["target"].before)):
+            raise UserError(f"{flag} has {len(ids):,} tokens, but this model takes at most {most}. Shorten it.")
+        return ids
 
     def _request(self, source: list[int], forced: list[int], line: int, config: DecodeConfig) -> Request:
-        """The frame's first tokens count among the new ones, and cost nothing, as in Transformers."""
-        first = self.tokenizer.frames["target"].before if config.force_first else ()
+        """A target's first special tokens count among the new ones, and cost nothing, as in Transformers."""
+        first = self.tokenizer.special_tokens["target"].before if config.force_first else ()
         usual = min(len(source) + config.max_extra_length, self.config.data.target_max_length or math.inf)
         most = config.max_tokens or max(usual, config.min_tokens)
-        limit = int(min(len(forced) + max(most, len(first) + 1), self.ensemble.most_positions))
+        room = self.live.most_positions - (0 if self.config.model.has_encoder else len(source))
+        if len(first) + len(forced) >= room:
+            raise UserError(f"Line {line} and --prefix together leave none of the model's positions. Shorten one.")
+        limit = int(min(len(forced) + max(most, len(first) + 1), room))
         shortest = len(forced) + config.min_tokens
         return Request(source, self.tokenizer.start, [*first, *forced], limit, line, 0, shortest, unscored=len(first))
 
     def _continuation(self, prompt: str, line: int, config: DecodeConfig) -> Request:
-        pieces, start = self._forced(prompt, "--prompt"), self.tokenizer.start
-        if self.tokenizer.is_of_documents and pieces:
-            start, *pieces = pieces
-        request = self._request([], pieces, line, config)._replace(start=start)
+        ids, start = self._forced(prompt, "--prompt"), self.tokenizer.start
+        if self.tokenizer.is_of_documents and ids:
+            start, *ids = ids
+        request = self._request([], ids, line, config)._replace(start=start)
         # Only the exact rule ranks whole texts, so only it needs the prompt's own probability.
         if config.strategy == "beam" and config.beam_size > 1 and config.stopping == "exact":
             return request
-        return request._replace(unscored=len(pieces), uncounted=len(pieces))
+        return request._replace(unscored=len(ids), uncounted=len(ids))
 
     def _decode(self, requests: list[Request], config: DecodeConfig, count: int) -> list[list[Hypothesis]]:
         require_nbest(config, count)
         draws = {"beam": 1, "sample": count, "mbr": config.samples}[config.strategy]
         rows = [request._replace(draw=draw) for request in requests for draw in range(draws)]
         with progress_bar("Decoding", total=len(rows), unit=" rows", delay=1) as bar:
-            found = search(self.ensemble.in_dtype(config.dtype), self.tokenizer, rows, config, count, bar.update)
+            found = search(self._ensemble(config), self.tokenizer, rows, config, count, bar.update)
         groups = ([one for row in found[start : start + draws] for one in row] for start in range(0, len(rows), draws))
         return [self._rank(group, config)[:count] for group in groups]
 

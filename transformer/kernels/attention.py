@@ -1,12 +1,10 @@
-"""A faster form of equation 1, which stands in model/dot_product.py."""
+"""A faster form of equation 1, which stands in model/attention.py."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
-
-from transformer.kernels.mask import Mask
+from jaxtyping import Array, Bool, Float
 
 _HIDDEN = -1e30
 
@@ -15,7 +13,8 @@ def attend(
     q: Float[Array, "batch heads queries d_k"],
     k: Float[Array, "batch kv_heads keys d_k"],
     v: Float[Array, "batch kv_heads keys d_v"],
-    mask: Mask,
+    mask: Bool[Array, "batch 1 queries keys"],
+    bias: Float[Array, "batch heads queries keys"] | None,
     scale: float,
     dropout: Callable[[Array], Array],
 ) -> tuple[Float[Array, "batch heads queries d_v"], Float[Array, "batch heads queries keys"]]:
@@ -29,16 +28,17 @@ def attend(
 
     heads, kv_heads = q.shape[1], k.shape[1]
     scores = jnp.einsum("bhqd,bhkd->bhqk", regroup(q * scale, kv_heads), k, preferred_element_type=jnp.float32)
-    weights = masked_softmax(regroup(scores, heads), mask)
+    weights = masked_softmax(regroup(scores, heads), mask, bias)
     return regroup(regroup(dropout(weights.astype(v.dtype)), kv_heads) @ v, heads), weights
 
 
 def masked_softmax(
-    scores: Float[Array, "batch heads queries keys"], mask: Mask
+    scores: Float[Array, "batch heads queries keys"],
+    mask: Bool[Array, "batch 1 queries keys"],
+    bias: Float[Array, "batch heads queries keys"] | None,
 ) -> Float[Array, "batch heads queries keys"]:
     # Adding the mask costs the backward pass nothing, unlike selecting by it.
-    bias = 0.0 if mask.bias is None else mask.bias
-    return _softmax(scores.astype(jnp.float32) + jnp.where(mask.dense(), bias, _HIDDEN))
+    return _softmax(scores.astype(jnp.float32) + jnp.where(mask, 0.0 if bias is None else bias, _HIDDEN))
 
 
 @jax.custom_jvp

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
 from transformer.kernels.head import Head
-from transformer.kernels.precision import product
+from transformer.kernels.matmul import product
 from transformer.kernels.targets import Targets
 
 Logits = Float[Array, "chunk vocab"]

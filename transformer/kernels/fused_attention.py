@@ -6,16 +6,28 @@ They take a causal mask to follow the order of the row, as it does in a packed b
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer.config.schema import ModelConfig
-from transformer.kernels.mask import Mask
 from transformer.sharding.devices import cuda_generation
 from transformer.sharding.rules import partition
+
+
+class Mask(Protocol):
+    """What these kernels read of the model's."""
+
+    @property
+    def query_segments(self) -> Int[Array, "batch queries"]: ...
+    @property
+    def key_segments(self) -> Int[Array, "batch keys"]: ...
+    @property
+    def causal(self) -> bool: ...
+    def dense(self) -> Bool[Array, "batch 1 queries keys"]: ...
+
 
 Heads = Float[Array, "batch heads length depth"]
 Kernel = Callable[[Heads, Heads, Heads, Mask], Heads]  # Of q, k, v and the mask. q is already scaled.
@@ -27,13 +39,14 @@ _FIRST_JAX_FOR_CUDNN = (0, 11, 1)
 
 def choose_kernel(config: ModelConfig, row_length: int, device: Any) -> Kernel | None:
     """None where neither applies. Neither has dropout or a bias, and a researcher's layer may make masks of its own."""
-    if config.attention not in ("scaled_dot", "dot") or config.own_code:
+    if config.attention not in ("scaled_dot", "dot") or config.plugins:
         return None
     if config.attention_dropout or config.positions == "relative":
         return None
     if device.platform == "tpu":
         has_splash = device.device_kind not in ("TPU v2", "TPU v3")
-        return splash if has_splash and row_length % _TPU_TILE == 0 else None
+        # Splash reads only the segments and `causal`, so it would ignore a prefix.
+        return splash if has_splash and row_length % _TPU_TILE == 0 and not config.prefix_attention else None
     if cuda_generation(device) < 8 or config.dtype != "bfloat16" or jax.__version_info__ < _FIRST_JAX_FOR_CUDNN:
         return None
     deepest = 256 if cuda_generation(device) >= 9 else 128
@@ -71,6 +84,3 @@ def cudnn(q: Heads, k: Heads, v: Heads, mask: Mask, implementation: Any = "cudnn
     # cuDNN's softmax can give NaN when every score is masked, so padding sees all keys. Its output is discarded.
     is_padding = mask.query_segments[:, None, :, None] == 0
     return swap(attention(swap(q), swap(k), swap(v), mask=mask.dense() | is_padding))
-
-
-KERNELS: dict[str, Kernel] = {"splash": splash, "cudnn": cudnn}

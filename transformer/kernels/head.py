@@ -3,8 +3,7 @@
 from flax import struct
 from jaxtyping import Array, Float
 
-from transformer.kernels.precision import product
-from transformer.kernels.thin import thin_product
+from transformer.kernels.matmul import product, thin_product
 
 
 class Head(struct.PyTreeNode):

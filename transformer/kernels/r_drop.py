@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Scalar
 
 from transformer.kernels.chunked import Logits, sum_in_chunks
 from transformer.kernels.head import Head
-from transformer.kernels.loss import losses_and_probabilities, plain_cross_entropy
+from transformer.kernels.loss import losses_and_probabilities
 from transformer.kernels.targets import Targets
 
 
@@ -24,7 +24,7 @@ def plain_r_drop_loss(
     """The weighted sum over tokens."""
     log_p, log_q = (jax.nn.log_softmax(head(hidden[:, i])) for i in (0, 1))
     divergences = ((jnp.exp(log_p) - jnp.exp(log_q)) * (log_p - log_q)).sum(-1)
-    both = sum(plain_cross_entropy(hidden[:, i], head, targets, weights) for i in (0, 1))
+    both = -(weights[:, None] * targets.distribution(head.vocab_size) * (log_p + log_q)).sum()
     return both / 2 + alpha / 4 * (weights * divergences).sum()
 
 

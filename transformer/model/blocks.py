@@ -1,4 +1,4 @@
-"""Linear maps, layer normalisation and dropout. Parameters are float32; each block computes in its input's type."""
+"""Linear maps, norms and dropout. Parameters are float32; each block computes in its input's type."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from transformer.config.schema import ModelConfig
 from transformer.kernels.dropout import dropout
+from transformer.kernels.matmul import thin_product
 
 Activations = Float[Array, "batch length d_model"]
 Sublayer = Callable[[Array], Array]
@@ -19,27 +21,40 @@ def _xavier(key: PRNGKeyArray, shape: tuple[int, int], gain: float) -> Float[Arr
     return nnx.initializers.variance_scaling(gain**2, "fan_avg", "uniform")(key, shape)
 
 
-def embedding_table(rows: int, d_model: int, axis: str | None, rngs: nnx.Rngs) -> nnx.Param:
-    initialise = nnx.initializers.normal(d_model**-0.5)
-    return nnx.Param(initialise(rngs.params(), (rows, d_model)), axes=(axis, "embed"))
-
-
 class Linear(nnx.Module):
-    """xW, or xW + b. `axes` names the two axes of W for the sharding rules, and `gain` scales its initial values."""
+    """xW, or xW + b. `axes` names the two axes of W for the sharding rules, and `gain` scales its initial values.
+
+    With LoRA (Hu et al. 2021) it is x(W + AB) + b. B starts at zero, and AB is not scaled: α equals the rank.
+    """
 
     def __init__(
-        self, inputs: int, outputs: int, axes: tuple[str, str], *, bias: bool = False, gain: float = 1.0, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        axes: tuple[str, str],
+        *,
+        bias: bool = False,
+        gain: float = 1.0,
+        lora_rank: int = 0,
+        rngs: nnx.Rngs,
     ) -> None:
         self.kernel = nnx.Param(_xavier(rngs.params(), (inputs, outputs), gain), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
+        self.lora_rank = lora_rank
+        if lora_rank:
+            self.lora_a = nnx.Param(rngs.params.normal((inputs, lora_rank)) * inputs**-0.5, axes=(axes[0], None))
+            self.lora_b = nnx.Param(jnp.zeros((lora_rank, outputs)), axes=(None, axes[1]))
+        self.is_thin = False  # Decoding on a CPU sets it, and keeps the kernel transposed in memory.
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        # As a plain matrix product, because XLA then finds W's gradient without a transposed copy.
-        y = self.multiply(x.reshape(-1, x.shape[-1]))
-        return (y if self.bias is None else y + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], y.shape[-1])
-
-    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        return x @ self.kernel[...].astype(x.dtype)
+        rows = x.reshape(-1, x.shape[-1])  # With a plain matrix, XLA finds W's gradient without a transposed copy.
+        w = self.kernel[...]
+        y = thin_product(rows, w.T).astype(x.dtype) if self.is_thin else rows @ w.astype(x.dtype)
+        if self.bias is not None:
+            y += self.bias[...].astype(x.dtype)
+        if self.lora_rank:
+            y += rows @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 class LayerNorm(nnx.Module):
@@ -54,6 +69,23 @@ class LayerNorm(nnx.Module):
         return (normalised * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
+class RMSNorm(nnx.Module):
+    """x / √mean(x²), with a scale and no bias (Zhang and Sennrich 2019)."""
+
+    def __init__(self, depth: int, epsilon: float) -> None:
+        self.epsilon = epsilon
+        self.scale = nnx.Param(jnp.ones(depth))
+
+    def __call__(self, x: Float[Array, "*batch depth"]) -> Float[Array, "*batch depth"]:
+        exact = x.astype(jnp.float32)
+        normalised = exact * jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + self.epsilon)
+        return (normalised * self.scale[...]).astype(x.dtype)
+
+
+def make_norm(config: ModelConfig) -> LayerNorm | RMSNorm:
+    return (RMSNorm if config.norm_type == "rms" else LayerNorm)(config.d_model, config.norm_epsilon)
+
+
 class Dropout(nnx.Module):
     """Like `nnx.Dropout`, on the cheaper kernel, whose mask depends on each row's place in the global batch."""
 
@@ -61,7 +93,7 @@ class Dropout(nnx.Module):
         self.rate = rate
         self.deterministic = False
         self.rngs = rngs.dropout.fork() if rate else None
-        self.first_row: ArrayLike = nnx.data(getattr(rngs.dropout, "first_row", 0) if rate else 0)
+        self.first_row: ArrayLike = 0  # The training step sets it for each microbatch.
 
     def __call__(self, x: Float[Array, "batch *rest"]) -> Float[Array, "batch *rest"]:
         if self.deterministic or self.rngs is None:

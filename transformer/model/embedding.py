@@ -4,36 +4,63 @@ import math
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
 
 from transformer.config.schema import ModelConfig
-from transformer.data.batch import Sequences, Side
+from transformer.data.batch import Sequences
 from transformer.kernels.head import Head
-from transformer.model.blocks import Activations, Dropout, embedding_table
-from transformer.model.positions import sinusoids
+from transformer.model.blocks import Activations, Dropout, make_norm
+from transformer.model.positions import FIXED_POSITIONS
 from transformer.sharding.rules import constrain
+from transformer.tokenizers.protocol import Side
+
+_UNTIED = {"all": (), "target": ("source",), "inputs": ("output",), "none": ("source", "output")}
 
 
 class Embedding(nnx.Module):
     """One table embeds source and target tokens, and turns the decoder's output into logits."""
 
-    def __init__(self, config: ModelConfig, vocab_size: int, *, rngs: nnx.Rngs) -> None:
-        self.d_model = config.d_model
-        self.dtype = jnp.bfloat16 if config.dtype == "bfloat16" else jnp.float32
-        self.table = embedding_table(vocab_size, config.d_model, "vocab", rngs)
+    def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, *, rngs: nnx.Rngs) -> None:
+        def table(rows: int, axis: str | None) -> nnx.Param:
+            initialise = nnx.initializers.normal(config.d_model**-0.5)
+            return nnx.Param(initialise(rngs.params(), (rows, config.d_model)), axes=(axis, "embed"))
+
+        self.config = config
+        self.dtype = jnp.bfloat16 if config.dtype == "bfloat16" else jnp.float32  # Of all the model's activations.
+        self.table = table(vocab_size, "vocab")
         self.dropout = Dropout(config.dropout, rngs=rngs)
 
-    def __call__(self, sequences: Sequences, side: Side) -> Activations:
-        """Section 5.4: dropout applies to the sum of the embeddings and the positional encodings."""
-        return self.dropout(constrain(self.embed(sequences, side).astype(self.dtype), "batch", None, None))
+        # The paper has none of these.
+        sides = ("source", "target") if config.has_encoder else ("target",)
+        uses = [use for use in _UNTIED[config.tie] if use in (*sides, "output")]
+        self.untied = nnx.Dict({use: table(vocab_size, "vocab") for use in uses})
+        if config.positions == "learned":
+            rows = config.position_offset + (config.max_positions or max_length)
+            self.positions = table(rows, None)
+            if config.has_encoder and not config.tie_positions:
+                self.source_positions = table(rows, None)
+        self.token_dropout = Dropout(config.token_dropout, rngs=rngs)
+        self.norms = nnx.Dict({side: make_norm(config) for side in sides if config.embedding_norm})
+        self.output_bias = nnx.Param(jnp.zeros(vocab_size), axes=("vocab",)) if config.output_bias else None
 
-    def embed(self, sequences: Sequences, side: Side) -> Activations:
-        tokens = look_up(self.table, sequences.tokens) * math.sqrt(self.d_model)
-        return tokens + sinusoids(sequences.positions, self.d_model)
+    def __call__(self, sequences: Sequences, side: Side) -> Activations:
+        config, positions = self.config, sequences.positions + self.config.position_offset
+        x = constrain(self.untied.get(side, self.table)[...], "vocab", None)[sequences.tokens]
+        if config.scale_embeddings:
+            x *= math.sqrt(config.d_model)
+        if config.token_dropout:  # A dropped token keeps its position, and the others are not scaled up.
+            x *= self.token_dropout(jnp.ones((*x.shape[:2], 1))) > 0
+
+        # Section 3.5. Rotary and relative positions add nothing here, because they act in attention.
+        if config.positions in FIXED_POSITIONS:
+            x += FIXED_POSITIONS[config.positions](positions, config.d_model)
+        elif config.positions == "learned":
+            x += getattr(self, f"{side}_positions", self.positions)[...][positions]
+        if config.embedding_norm:
+            x = self.norms[side](x)
+        # Section 5.4: dropout applies to the sum of the embeddings and the positional encodings.
+        return self.dropout(constrain(x.astype(self.dtype), "batch", None, None))
 
     def head(self) -> Head:
-        return Head(self.table[...])
-
-
-def look_up(table: nnx.Param, tokens: Int[Array, "batch length"]) -> Activations:
-    return constrain(table[...], "vocab", None)[tokens]
+        bias = None if self.output_bias is None else self.output_bias[...]
+        scale = self.config.d_model**-0.5 if self.config.scale_output else 1.0
+        return Head(self.untied.get("output", self.table)[...], bias, scale)

@@ -1,45 +1,60 @@
 """Sections 3.1 and 3.3: the layers of the encoder and the decoder."""
 
+import functools
+from typing import Any
+
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
 from transformer.config.schema import ModelConfig
-from transformer.kernels.mask import Mask
-from transformer.model import parts
 from transformer.model.attention import MultiHeadAttention
-from transformer.model.blocks import Activations, Dropout, Sublayer
+from transformer.model.blocks import Activations, Dropout, Linear, Sublayer, make_norm
+from transformer.model.masks import Mask
 from transformer.sharding.rules import constrain
 
 Memory = Float[Array, "batch source_length d_model"]
+
+_ACTIVATIONS: dict[str, Sublayer] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
 
 
 class FeedForward(nnx.Module):
     """Section 3.3, equation 2: FFN(x) = max(0, x W_1 + b_1) W_2 + b_2."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.inner, self.activation = parts.hidden_layer(config, rngs)  # W_1 and b_1, and max(0, ·).
-        self.outer = parts.output_layer(config, rngs)  # W_2 and b_2.
+        shared: dict[str, Any] = {"bias": config.feed_forward_bias, "lora_rank": config.lora_rank, "rngs": rngs}
+        inner = functools.partial(Linear, config.d_model, config.d_ff, ("embed", "mlp"), **shared)
+        self.config = config
+        self.inner: Any = nnx.Dict(gate=inner(), value=inner()) if config.gated else inner()
+        self.outer = Linear(config.d_ff, config.d_model, ("mlp", "embed"), **shared)
 
     def __call__(self, x: Activations) -> Activations:
-        hidden = self.activation(self.inner(x))
+        activation = _ACTIVATIONS[self.config.activation]
+        if self.config.gated:  # Shazeer 2020: SwiGLU with silu, GEGLU with gelu.
+            hidden = activation(self.inner.gate(x)) * self.inner.value(x)
+        else:
+            hidden = activation(self.inner(x))
         return self.outer(constrain(hidden, "batch", None, "mlp"))
 
 
-def add_and_norm(x: Activations, sublayer: Sublayer, dropout: Sublayer, layer_norm: Sublayer) -> Activations:
-    """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x)))."""
-    return layer_norm(x + dropout(sublayer(x)))
-
-
 class Residual(nnx.Module):
-    """The connection around a sublayer, with its own norm."""
+    """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x)))."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.connect = parts.residual_connection(config, default=add_and_norm)
-        self.norm = parts.norm(config)
+        self.is_pre_norm = config.norm == "pre"
+        self.norm = make_norm(config)
         self.dropout = Dropout(config.dropout, rngs=rngs)
 
     def __call__(self, x: Activations, sublayer: Sublayer) -> Activations:
-        return self.connect(constrain(x, "batch", None, None), sublayer, self.dropout, self.norm)
+        x = constrain(x, "batch", None, None)
+        if self.is_pre_norm:
+            return x + self.dropout(sublayer(self.norm(x)))
+        return self.norm(x + self.dropout(sublayer(x)))
 
 
 class EncoderLayer(nnx.Module):
@@ -60,7 +75,7 @@ class DecoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.self_attention = MultiHeadAttention(config, "decoder", rngs=rngs)
         self.self_attention_residual = Residual(config, rngs=rngs)
-        if config.num_encoder_layers:
+        if config.has_encoder:
             self.cross_attention = MultiHeadAttention(config, "cross", rngs=rngs)
             self.cross_attention_residual = Residual(config, rngs=rngs)
         self.feed_forward = FeedForward(config, rngs=rngs)

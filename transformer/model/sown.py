@@ -12,11 +12,9 @@ from jaxtyping import Scalar
 from transformer.console import warn_once
 from transformer.errors import UserError
 from transformer.model.transformer import Transformer
-from transformer.own_code import describe
+from transformer.plugins import describe
 
 T = TypeVar("T")
-
-_MARK = "__captures__"
 
 
 class AuxiliaryLoss(nnx.Intermediate):
@@ -34,9 +32,9 @@ class Sown(NamedTuple):
 
 def with_sown(function: Callable[[Transformer], T], model: Transformer) -> tuple[T, Sown]:
     """Calls the function, and gathers what the model sows meanwhile."""
-    if not model.config.own_code:  # The built-in modules sow nothing, and looking takes time.
+    if not model.config.plugins:  # The built-in modules sow nothing, and looking takes time.
         return function(model), Sown({}, {})
-    result, *states = _capturing(function, *_sowable_types())(model)
+    result, *states = capture(function, model, *_sowable_types())
     losses: dict[Any, list[Scalar]] = collections.defaultdict(list)
     metrics: dict[Any, list[Scalar]] = collections.defaultdict(list)
     modules = dict(nnx.iter_modules(model))
@@ -57,21 +55,19 @@ def with_sown(function: Callable[[Transformer], T], model: Transformer) -> tuple
 
 
 def ignoring_sown(function: Callable[[Transformer], T], model: Transformer) -> T:
-    return _capturing(function)(model) if model.config.own_code else function(model)
+    """Outside a capture, Flax would warn, and keep each value in its module."""
+    return capture(function, model) if model.config.plugins else function(model)
 
 
-def _capturing(function: Callable[[Transformer], T], *kinds: type) -> Any:
-    def without_marks_on_containers(model: Transformer) -> T:
-        # Flax 0.12.8 marks these too. A dict then has the mark among its keys, and `remat` cannot sort a list's.
-        containers = [vars(node) for _, node in nnx.iter_modules(model) if isinstance(node, nnx.List | nnx.Dict)]
-        marks = [{_MARK: attributes.pop(_MARK)} if _MARK in attributes else {} for attributes in containers]
-        try:
-            return function(model)
-        finally:
-            for attributes, mark in zip(containers, marks, strict=True):
-                attributes.update(mark)
+def capture(function: Callable[[Transformer], T], model: Transformer, *kinds: type) -> Any:
+    def run(model: Transformer) -> T:
+        # Flax 0.12.8 marks lists and dicts too, which breaks `remat` on the first and adds a key to the second.
+        for _, node in nnx.iter_modules(model):
+            if isinstance(node, nnx.List | nnx.Dict) and hasattr(node, "__captures__"):
+                delattr(node, "__captures__")
+        return function(model)
 
-    return nnx.capture(without_marks_on_containers, *kinds)
+    return nnx.capture(run, *kinds)(model)
 
 
 def _sowable_types(kind: type[Any] = nnx.Variable) -> list[type]:

@@ -1,46 +1,53 @@
-"""Figure 1: the encoder-decoder. With no encoder layers, it is a decoder-only language model."""
+"""Figure 1: the encoder-decoder. With no encoder layers, it is a decoder-only model."""
 
 import dataclasses
 from typing import Any
 
 from flax import nnx
 
+from transformer import plugins
 from transformer.config.schema import ModelConfig
 from transformer.data.batch import Sequences
 from transformer.errors import UserError
 from transformer.kernels.head import Head
-from transformer.kernels.mask import Mask
-from transformer.kernels.precision import products_in
-from transformer.model import parts
-from transformer.model.blocks import Activations
+from transformer.kernels.matmul import products_in
+from transformer.model.blocks import Activations, make_norm
+from transformer.model.embedding import Embedding
 from transformer.model.layers import DecoderLayer, EncoderLayer, Memory
+from transformer.model.masks import Mask, mask_between
+from transformer.model.positions import RelativePositions
 
 
 class Transformer(nnx.Module):
     """`max_length` matters only to learned positions. Like any NNX module, it has dropout until `eval()`."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, max_length: int, *, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.embedding = parts.embedding(config, vocab_size, max_length, rngs)
-        if config.num_encoder_layers:
-            layer = parts.layer(config, "encoder", default=EncoderLayer)
+        self.config, self.most_positions = config, config.most_positions(max_length)
+        self.embedding = Embedding(config, vocab_size, max_length, rngs=rngs)
+        if config.has_encoder:
+            layer = plugins.load("model.encoder_layer", config.encoder_layer) if config.encoder_layer else EncoderLayer
             self.encoder = Stack(config, layer, config.num_encoder_layers, rngs=rngs)
-        layer = parts.layer(config, "decoder", default=DecoderLayer)
+        layer = plugins.load("model.decoder_layer", config.decoder_layer) if config.decoder_layer else DecoderLayer
         self.decoder = Stack(config, layer, config.num_decoder_layers, rngs=rngs)
 
     def __call__(self, source: Sequences | None, target: Sequences) -> Activations:
         """The decoder's output at each target position. `head` turns it into the next token's logits."""
-        if (source is None) == hasattr(self, "encoder"):
+        if (source is None) == self.config.has_encoder:
             raise UserError("An encoder-decoder needs a source, and a decoder-only model takes None in its place.")
-        memory = None if source is None else self.encode(source)
-        return self.decode(target, mask_between(target, target, causal=True), source, memory)
+        if source is None:
+            return self.decode(target, self.causal_mask(target), None, None)
+        return self.decode(target, self.causal_mask(target), self.encode(source), mask_between(target, source))
 
     def encode(self, source: Sequences) -> Memory:
         return self.encoder(self.embedding(source, "source"), mask_between(source, source))
 
-    def decode(self, target: Sequences, mask: Mask, source: Sequences | None, memory: Memory | None) -> Activations:
-        memory_mask = None if source is None else mask_between(target, source)
+    def decode(self, target: Sequences, mask: Mask, memory: Memory | None, memory_mask: Mask | None) -> Activations:
         return self.decoder(self.embedding(target, "target"), mask, memory, memory_mask)
+
+    def causal_mask(self, target: Sequences) -> Mask:
+        """Section 3.2.3: a position sees nothing after itself. With prefix attention, it also sees the whole prompt."""
+        prefix = target.is_prompt if self.config.prefix_attention else None
+        return mask_between(target, target).replace(causal=True, prefix=prefix)
 
     @property
     def head(self) -> Head:
@@ -51,21 +58,18 @@ class Stack(nnx.Module):
     """Section 3.1: N identical layers."""
 
     def __init__(self, config: ModelConfig, layer: type, count: int, *, rngs: nnx.Rngs) -> None:
-        configs = [dataclasses.replace(config, layer_index=index) for index in range(count)]
-        self.layers = nnx.List([layer(its_config, rngs=rngs) for its_config in configs])
-        self.run = parts.way_to_run_a_layer(config)
-        # Both do nothing, in the paper.
-        self.relative_positions = parts.relative_positions(config, rngs)
-        self.norm = parts.final_norm(config)
+        self.layers = nnx.List([layer(dataclasses.replace(config, layer_index=i), rngs=rngs) for i in range(count)])
+        self.relative_positions = RelativePositions(config, rngs=rngs) if config.positions == "relative" else None
+        self.norm = make_norm(config) if config.norm == "pre" else None
+        self.remat = False  # If set, the backward pass computes each layer again instead of storing its activations.
 
-    def __call__(self, x: Activations, mask: Mask, *memory_and_its_mask: Any) -> Activations:
-        mask = self.relative_positions(mask)
+    def __call__(self, x: Activations, mask: Mask, *memory_and_mask: Any) -> Activations:
+        if self.relative_positions is not None:
+            mask = mask.replace(bias=self.relative_positions(mask))
         with products_in(x.dtype):
             for layer in self.layers:
-                x = self.run(layer, x, mask, *memory_and_its_mask)
-        return self.norm(x)
-
-
-def mask_between(queries: Sequences, keys: Sequences, causal: bool = False) -> Mask:
-    """Section 3.2.3: a token sees its own sentence, and in the decoder's self-attention nothing after itself."""
-    return Mask(queries.segments, keys.segments, queries.positions, keys.positions, causal)
+                if self.remat:
+                    x = nnx.remat(lambda layer, *inputs: layer(*inputs))(layer, x, mask, *memory_and_mask)
+                else:
+                    x = layer(x, mask, *memory_and_mask)
+        return x if self.norm is None else self.norm(x)

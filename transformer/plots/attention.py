@@ -10,15 +10,14 @@ from jaxtyping import Float
 
 from transformer import storage
 from transformer.errors import UserError, suggest
-from transformer.plots.figures import Picture, format_of, style_for
-from transformer.plots.pages import fill_page
+from transformer.plots.figures import Picture, fill_page, format_of, style_for
 from transformer.storage import Location
 
 # A kind's title, and what its rows are.
 KINDS = {
-    "encoder": ("Encoder self-attention", "Each row is a source piece."),
-    "decoder": ("Decoder self-attention", "Each row is a piece that the decoder has just read."),
-    "cross": ("Cross-attention", "Each row is the piece that the decoder writes next."),
+    "encoder": ("Encoder self-attention", "Each row is a source token."),
+    "decoder": ("Decoder self-attention", "Each row is a token that the decoder has just read."),
+    "cross": ("Cross-attention", "Each row is the token that the decoder writes next."),
 }
 _CELL_INCHES, _LEAST_LABEL_INCHES = 0.125, 0.075
 _PANEL_INCHES, _WIDTH_INCHES = 4.5, 20  # The most for one head among several, and for a row of heads.
@@ -129,12 +128,12 @@ class _Block:
         axes.figure.colorbar(image, scale, ticks=[0, 0.5, 1]).outline.set_visible(False)
         scale.tick_params(labelsize=7, length=0)
 
-    def _label(self, axis: Any, pieces: list[str], panels: int, **style: Any) -> None:
+    def _label(self, axis: Any, tokens: list[str], panels: int, **style: Any) -> None:
         """Where the cells are too small for every label, some are left out."""
-        indices = range(0, len(pieces), int(np.ceil(_LEAST_LABEL_INCHES / self.cell)))
-        places = [panel * (len(pieces) + self.gap) + index for panel in range(panels) for index in indices]
+        indices = range(0, len(tokens), int(np.ceil(_LEAST_LABEL_INCHES / self.cell)))
+        places = [panel * (len(tokens) + self.gap) + index for panel in range(panels) for index in indices]
         size = min(7.5, 64 * self.cell * indices.step)
-        axis.set_ticks(places, [pieces[i] for i in indices] * panels, fontsize=size, parse_math=False, **style)
+        axis.set_ticks(places, [tokens[i] for i in indices] * panels, fontsize=size, parse_math=False, **style)
         axis.set_tick_params(length=2 * (indices.step > 1), width=0.4, pad=2)
 
 

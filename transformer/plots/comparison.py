@@ -4,8 +4,7 @@ import base64
 from typing import Any
 
 from transformer.plots.curves import Curve, draw_curves
-from transformer.plots.figures import Picture
-from transformer.plots.pages import fill_page
+from transformer.plots.figures import Picture, fill_page
 
 
 def comparison_page(table: str, warnings: list[str], curves: Picture | None, analysis: dict[str, Any] | None) -> str:

@@ -1,8 +1,11 @@
-"""What all of Matplotlib's pictures here share."""
+"""What all pictures share: Matplotlib's figure and style, and pages of one file that need no network."""
 
 import io
+import json
+import re
 import warnings
 from collections.abc import Iterable
+from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
@@ -57,3 +60,11 @@ def style_for(texts: Iterable[str]) -> Any:
 
 def format_of(path: Location) -> str:
     return PurePath(path).suffix.lower().removeprefix(".")
+
+
+def fill_page(name: str, data: Any, **markup: str) -> str:
+    """NAME.html, with NAME.js at {script}, the data at {data}, and markup that is safe already at its own names."""
+    page, script = (resources.files(__package__).joinpath(f"{name}.{end}").read_text("utf-8") for end in ("html", "js"))
+    # With no < in it, no sentence can end the script element.
+    parts = {"script": script, "data": json.dumps(data).replace("<", "\\u003c"), **markup}
+    return re.sub(r"\{(\w+)\}", lambda place: parts.get(place[1], place[0]), page)

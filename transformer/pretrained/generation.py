@@ -1,8 +1,8 @@
 """Transformers' generation settings, and our `decode` group. Their lengths count the decoder's first input."""
 
 from transformer.config.schema import DecodeConfig
-from transformer.data.tokenizer import Tokenizer
-from transformer.pretrained.family import Values
+from transformer.pretrained.families.family import Values
+from transformer.tokenizers.protocol import Tokenizer
 
 # What they do when a model says nothing. Any other setting is honoured only where it does nothing.
 _DEFAULTS = {
@@ -81,7 +81,7 @@ def our_decoding(settings: Values, tokenizer: Tokenizer) -> tuple[Values, list[s
 
 def their_settings(decode: DecodeConfig, tokenizer: Tokenizer, max_length: int) -> tuple[Values, list[str]]:
     """The settings, and a phrase for each key that they cannot express."""
-    first = tokenizer.frames["target"].before if decode.force_first else ()
+    first = tokenizer.special_tokens["target"].before if decode.force_first else ()
     settings: Values = {
         "max_length": decode.max_tokens + 1 if decode.max_tokens else max_length,
         "min_length": decode.min_tokens and decode.min_tokens + 1,

@@ -1,35 +1,30 @@
 """`transformer.import_model`: from a published model to an ordinary workdir."""
 
-import contextlib
 import dataclasses
 import os
-import uuid
-from collections.abc import Iterator
 
 import jax
 
 from transformer import storage
 from transformer.config import fields
-from transformer.config.loading import load_config
 from transformer.config.resolving import resolve
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.data.languages import means
-from transformer.data.published_tokenizer import PublishedTokenizer, import_transformers
+from transformer.corpora.languages import means
 from transformer.errors import UserError, one_line
-from transformer.model.blueprint import Blueprint, Parameters
+from transformer.model.state import ModelDef
 from transformer.pretrained import generation, weights
-from transformer.pretrained.families import family_named, model_config
-from transformer.pretrained.family import Values
-from transformer.pretrained.framing import read_tokenizer
+from transformer.pretrained.families.family import Values
+from transformer.pretrained.families.registry import family_named, model_config
 from transformer.pretrained.hub import Repository
+from transformer.pretrained.special_tokens import read_tokenizer
 from transformer.pretrained.tensors import Tensors
-from transformer.runs.checkpoint_writer import CheckpointWriter
-from transformer.runs.checkpoints import Progress
-from transformer.runs.provenance import describe_start
-from transformer.runs.workdir import Workdir, strangers
+from transformer.runs import saving
+from transformer.runs.configs import load_config
+from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import data_parallel_mesh
 from transformer.storage import Location
+from transformer.tokenizers.huggingface import HuggingFaceTokenizer, import_transformers
 
 _LENGTH_WITH_NO_LIMIT = 512  # What T5 was trained on.
 
@@ -48,9 +43,7 @@ def import_model(
     The languages name a corpus's sides, and direct a multilingual model. `source_prefix` goes before every source.
     """
     folder = Workdir(workdir)
-    folder.require_ours()
-    if folder.config_file.exists():
-        raise UserError(f"{folder} is a workdir already. Name a new or empty folder.")
+    saving.require_new(folder)
     library, repository = import_transformers(), Repository(os.fspath(model))
     stated = repository.json("config.json")
     family = family_named(stated.get("model_type"), repository.name)
@@ -69,7 +62,7 @@ def import_model(
         "vocab_size": tokenizer.size,
         "max_length": min(ours.max_positions or _LENGTH_WITH_NO_LIMIT, 16384),
     }
-    if not ours.num_encoder_layers and (source_prefix or source_language):
+    if not ours.has_encoder and (source_prefix or source_language):
         raise UserError(f"{repository.name} has no source. Leave out --source_prefix and --source_language.")
     config = _config(fields.values_of(ours), data, decode)
     tokenizer = tokenizer.directed(config.data)
@@ -77,12 +70,12 @@ def import_model(
     tensors = Tensors(repository.weight_files(), family.prefix)
     tie = weights.find_tie(family, tensors, has_own_head=stated.get("tie_word_embeddings") is False)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, tie=tie))  # type: ignore[arg-type]
-    wanted = Blueprint.of(config, tokenizer.size).abstract_parameters(
+    wanted = ModelDef.of(config, tokenizer.size).abstract_parameters(
         data_parallel_mesh(jax.local_devices(backend="cpu")[:1])
     )
     parameters = weights.our_parameters(family, config.model, tensors, wanted)
-    with _whole_or_not_at_all(folder) as staged:
-        _write(staged, config, tokenizer, parameters, {"model": repository.name, "revision": repository.revision})
+    origin = {"model": repository.name, "revision": repository.revision}
+    saving.save_weights(folder, config, tokenizer, {"parameters": parameters}, imported=origin)
 
     count = sum(array.size for array in parameters.values())
     log.info(f"{family.name}, {config.data.direction}, with {count:,} parameters.")
@@ -93,11 +86,11 @@ def import_model(
 
 
 def _languages(
-    source: str | None, target: str | None, named: Values, tokenizer: PublishedTokenizer, model: str
+    source: str | None, target: str | None, named: Values, tokenizer: HuggingFaceTokenizer, model: str
 ) -> Values:
     """Those that are asked for, or else the model's own, or else English and German."""
     if tokenizer.is_of_documents:
-        return {"target_language": target or "en"}
+        return {"task": "causal_lm", "target_language": target or "en"}
     if (
         tokenizer.languages
         and not target
@@ -130,44 +123,6 @@ def _tasks(stated: Values) -> list[Values]:
 
 def _config(model: Values, data: Values, decode: Values) -> Config:
     """What the model does not settle stays as in `base`. It has no corpus."""
-    groups = {"model": model, "data": data | dict.fromkeys(("train", "valid", "test"), ""), "decode": decode}
+    groups = {"model": model, "data": data, "decode": decode}
     overrides = {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
-    return resolve(load_config("base", overrides | {"decode.checkpoint": "last", "decode.average_last": 1}))
-
-
-def _write(
-    workdir: Workdir, config: Config, tokenizer: PublishedTokenizer, parameters: Parameters, origin: Values
-) -> None:
-    with contextlib.closing(CheckpointWriter(workdir, config, tokenizer, {})) as checkpoints:
-        checkpoints.save(Progress(is_scheduled=True), {"parameters": parameters})
-    workdir.write_tokenizer(tokenizer)
-    storage.write_json(workdir.provenance_file, [describe_start(0, imported=origin, data={})])
-    storage.write_json(workdir.results_file, {"step": 0})
-    workdir.write_config(config)
-
-
-@contextlib.contextmanager
-def _whole_or_not_at_all(workdir: Workdir) -> Iterator[Workdir]:
-    """On a disk it is made in a hidden folder, which harms nothing even if a kill leaves it. A bucket cannot rename."""
-    is_new, is_remote = not workdir.path.exists(), storage.is_remote(workdir.path)
-    staged = workdir if is_remote else Workdir(workdir.path / f".importing-{uuid.uuid4().hex}")
-    try:
-        staged.path.mkdir(parents=True, exist_ok=True)
-        yield staged
-    except BaseException as error:
-        if staged.path.exists():
-            _remove(workdir if is_new else staged, only_ours=is_remote and not is_new)
-        if storage.is_full_disk(error):
-            raise UserError(f"The disk that holds {workdir} is full. Free some space, or name another.") from None
-        if isinstance(error, PermissionError | NotADirectoryError):
-            raise UserError(f"Cannot write to {workdir}: {error.strerror}. Name another workdir.") from None
-        raise
-    if not is_remote:
-        for entry in sorted(staged.path.iterdir(), key=lambda entry: entry == staged.config_file):
-            entry.rename(workdir.path / entry.name)
-        staged.path.rmtree()
-
-
-def _remove(workdir: Workdir, only_ours: bool) -> None:
-    for path in [workdir.path / name for name in strangers(workdir.path)] if only_ours else [workdir.path]:
-        path.rmtree() if path.is_dir() else path.unlink()
+    return saving.of_weights_alone(resolve(load_config("base", overrides)))

@@ -9,8 +9,8 @@ import numpy as np
 
 from transformer.config.schema import ModelConfig
 from transformer.errors import UserError
-from transformer.model.blueprint import Parameters
-from transformer.pretrained.family import Family, Link
+from transformer.model.state import Arrays
+from transformer.pretrained.families.family import Family, Link
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -32,7 +32,7 @@ def find_tie(family: Family, tensors: Tensors, has_own_head: bool) -> str:
     return _TIES[source, output]
 
 
-def our_parameters(family: Family, config: ModelConfig, tensors: Tensors, wanted: Parameters) -> Parameters:
+def our_parameters(family: Family, config: ModelConfig, tensors: Tensors, wanted: Arrays) -> Arrays:
     """Placed as `wanted` says. Nothing is read unless every tensor is there and accounted for."""
     links = [*family.links(config), *_table_links(_tables(family, tensors), wanted)]
     known = {_HEAD, *family.tables.values(), *(link.theirs for link in links), *[_BIAS] * config.output_bias}
@@ -89,7 +89,7 @@ def _tables(family: Family, tensors: Tensors) -> dict[str, str]:
     return {"source": own.get("source", present[0]), "target": target, "output": own.get("output", target)}
 
 
-def _table_links(names: dict[str, str], wanted: Parameters) -> Iterator[Link]:
+def _table_links(names: dict[str, str], wanted: Arrays) -> Iterator[Link]:
     for use, theirs in names.items():
         if (ours := "embedding.table" if use == "target" else f"embedding.untied.{use}") in wanted:
             yield Link(theirs, (ours,))

@@ -11,10 +11,9 @@ import orbax.checkpoint as ocp
 from transformer import storage
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
+from transformer.model.state import Arrays
 from transformer.runs.checkpoints import (
-    Arrays,
     Checkpoints,
     Progress,
     UnreadableCheckpoint,
@@ -23,8 +22,10 @@ from transformer.runs.checkpoints import (
     finished_steps,
     shapes_of,
 )
+from transformer.runs.migrations import FORMAT_VERSION
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
+from transformer.tokenizers.protocol import Tokenizer
 
 _REMOVING = ".removing"
 
@@ -53,7 +54,10 @@ class CheckpointWriter(Checkpoints):
         resumed = None
         for progress in reversed(self.saved()):
             try:
-                resumed = progress, self.restore(progress.step, wanted)
+                items = {
+                    item: one for item, one in wanted.items() if item != "buffers" or self.has(progress.step, item)
+                }
+                resumed = progress, self.restore(progress.step, items)
                 break
             except UnreadableCheckpoint as cause:
                 log.warning(str(cause))
@@ -69,6 +73,7 @@ class CheckpointWriter(Checkpoints):
         """Returns once the arrays are off the devices."""
         self.finish()
         record = {
+            "format_version": FORMAT_VERSION,
             "progress": progress._asdict(),
             "identity": self.identity,
             "data": self._hashes,

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +13,16 @@ import orbax.checkpoint as ocp
 
 from transformer import storage
 from transformer.config import fields
-from transformer.config.schema import Config, ModelConfig
+from transformer.config.schema import Config
 from transformer.console import warn_once
-from transformer.data.tokenizer import Tokenizer
 from transformer.errors import RunError, UserError
+from transformer.model.state import Arrays
+from transformer.runs import migrations
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
+from transformer.tokenizers.protocol import Tokenizer
 
-Arrays = dict[str, Any]
-
-# These may differ between a checkpoint and the model that opens it, as in fine-tuning.
-_HARMLESS = ("dropout", "attention_dropout", "token_dropout", "dtype")
+_TUNABLE = fields.dotted_keys(Config, fields.Trait.TUNABLE)
 _PASSING = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Too many open"
 )
@@ -68,9 +67,12 @@ def best_of(saved: Iterable[Progress]) -> Progress | None:
 class Checkpoints:
     """Reads a workdir's checkpoints, and changes nothing."""
 
-    def __init__(self, workdir: Workdir, config: Config, tokenizer: Tokenizer, may_differ: Sequence[str] = ()) -> None:
-        self.workdir, self._may_differ = workdir, may_differ
-        self.identity = _of_model(fields.values_of(config.model)) | {"the vocabulary's SHA-256": tokenizer.sha256}
+    def __init__(self, workdir: Workdir, config: Config, tokenizer: Tokenizer) -> None:
+        self.workdir = workdir
+        self.identity = {
+            key: value for key, value in config.flat().items() if key.startswith("model.") and key not in _TUNABLE
+        }
+        self.identity["the vocabulary's SHA-256"] = tokenizer.sha256
 
     def saved(self) -> list[Progress]:
         """Those whose record is whole, oldest first."""
@@ -86,6 +88,8 @@ class Checkpoints:
     def restore(self, step: int, wanted: Mapping[str, Arrays]) -> dict[str, Arrays]:
         """The wanted items, placed as their ShapeDtypeStructs say, whatever mesh saved them."""
         record = self._record(step)
+        names = {item: migrations.stored_names(record, item, arrays) for item, arrays in wanted.items()}
+        wanted = {item: {names[item][name]: array for name, array in wanted[item].items()} for item in wanted}
         self._require_match(step, record, wanted)
         restored, failure = {}, None
         try:
@@ -105,7 +109,7 @@ class Checkpoints:
             failure = "its values do not match their checksum"
         if failure:
             raise self._unreadable(step, failure)
-        return restored
+        return {item: {name: restored[item][stored] for name, stored in names[item].items()} for item in restored}
 
     def has(self, step: int, item: str) -> bool:
         return item in self._record(step)["checksums"]
@@ -119,18 +123,18 @@ class Checkpoints:
         return sum(map(math.prod, self._record(saved[-1].step)["shapes"].values())) if saved else None
 
     def data_hashes(self) -> dict[str, str] | None:
-        """Of the data that the run was trained on. Records of format 1 lack them, and leave them to provenance.json."""
-        records = (self._record(progress.step) for progress in reversed(self.saved()))
-        return next((entry["data"] for entry in [*records, *self.workdir.read_provenance()] if "data" in entry), None)
+        """Of the data that the run was trained on."""
+        return next((self._record(progress.step)["data"] for progress in reversed(self.saved())), None)
 
     def folder(self, step: int) -> Any:
         return self.workdir.checkpoints / str(step)
 
     def _record(self, step: int) -> dict[str, Any]:
         try:
-            return json.loads((self.folder(step) / "record" / "metadata").read_bytes())
+            saved = json.loads((self.folder(step) / "record" / "metadata").read_bytes())
         except (FileNotFoundError, ValueError):
             raise self._unreadable(step, "its record is unreadable") from None
+        return migrations.checkpoint_record(saved, self.workdir.read_provenance)
 
     def _is_there(self, step: int) -> bool:
         return step in finished_steps(self.workdir)
@@ -140,9 +144,7 @@ class Checkpoints:
         return UnreadableCheckpoint(f"The checkpoint {self.folder(step)} {fate}.")
 
     def _require_match(self, step: int, record: dict[str, Any], wanted: Mapping[str, Arrays]) -> None:
-        saved = _of_model(fields.defaults(ModelConfig)) | record["identity"]  # An older one lacks the newer keys.
-        there = {key: value for key, value in saved.items() if key not in self._may_differ}
-        here = {key: self.identity.get(key) for key in there}
+        there, here = {key: record["identity"].get(key) for key in self.identity}, dict(self.identity)
         for item, arrays in wanted.items():
             if item == "ema" and item not in record["checksums"]:
                 raise UserError("This run kept no 'ema' weights. Train with optimizer.ema_decay above 0 to have them.")
@@ -179,10 +181,6 @@ def checksum(arrays: Arrays) -> int:
     shards = (shard for array in arrays.values() for shard in array.addressable_shards if shard.replica_id == 0)
     total = sum(of_shard(np.ascontiguousarray(shard.data)) for shard in shards)
     return sum(_of_all_holders(arrays, total)) % 2**32
-
-
-def _of_model(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"model.{key}": value for key, value in values.items() if key not in _HARMLESS}
 
 
 def _of_all_holders(arrays: Any, value: Any) -> list[Any]:

@@ -6,13 +6,15 @@ from jax.sharding import Mesh
 
 from transformer.config.fields import listed_runs
 from transformer.config.schema import Config
-from transformer.data.tokenizer import Tokenizer
+from transformer.data.batch import RowLengths
+from transformer.data.tokenising import teachers_margin
 from transformer.errors import UserError
-from transformer.model.blueprint import Blueprint
-from transformer.runs.checkpoints import Arrays, Checkpoints
-from transformer.runs.inheritance import workdir_and_checkpoint
+from transformer.model.state import Arrays, ModelDef
+from transformer.plugins import is_plugin
+from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.weights import chosen_steps, load_weights
-from transformer.runs.workdir import Workdir
+from transformer.runs.workdir import Workdir, workdir_and_checkpoint
+from transformer.tokenizers.protocol import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +24,32 @@ class Teacher:
     config: Config
     tokenizer: Tokenizer
 
-    @property
-    def blueprint(self) -> Blueprint:
-        return Blueprint.of(self.config, self.tokenizer.size)
+    def row_lengths(self, student: Config) -> RowLengths:
+        """With room for a row of the student's examples, in the teacher's own architecture and framing."""
+        (source, target), margin = student.row_lengths, self._margin(student)
+        return ((source or target) + margin, target) if self.config.model.has_encoder else (0, source + target + margin)
 
     def weights(self, mesh: Mesh) -> Arrays:
-        return load_weights(self._checkpoints, self.checkpoint, self.config.decode.average_last, self.blueprint, mesh)
+        model_def = ModelDef.of(self.config, self.tokenizer.size)
+        return load_weights(self._checkpoints, self.checkpoint, self.config.decode.average_last, model_def, mesh)
+
+    def require_to_suit(self, student: Config) -> None:
+        data, model, margin = self.config.data, self.config.model, self._margin(student)
+        if data.direction != student.data.direction:
+            raise UserError(
+                f"The teacher {self.workdir} is {data.direction}, but this run is {student.data.direction}. "
+                "Set data.source_language and data.target_language to the teacher's."
+            )
+        if margin and is_plugin(student.data.task):
+            raise UserError(
+                f"{student.data.task} frames its own sources, so it needs its teacher's data.source_prefix."
+            )
+        most, reads_both = model.most_positions(data.max_length), self.config.has_prompts
+        if most < margin + (student.longest_example if reads_both else student.data.max_length):
+            fitting = int(most - margin) // (1 + reads_both)
+            raise UserError(
+                f"The teacher {self.workdir} has learned only {most:.0f} positions. Set data.max_length={fitting}."
+            )
 
     def fingerprint(self) -> str:
         """Of its weights, wherever they lie."""
@@ -39,8 +61,11 @@ class Teacher:
         if tokenizer.sha256 != self.tokenizer.sha256:
             raise UserError(
                 f"The teacher {self.workdir} has another vocabulary than this run, so its predictions are of other "
-                "pieces. All teachers, and the run that train.init_from or data.vocabulary names, must share one."
+                "tokens. All teachers, and the run that train.init_from or data.vocabulary names, must share one."
             )
+
+    def _margin(self, student: Config) -> int:
+        return teachers_margin(student.data, self.config.data, self.tokenizer)
 
     @property
     def _checkpoints(self) -> Checkpoints:
@@ -53,12 +78,6 @@ def teachers_of(student: Config) -> list[Teacher]:
     for name in listed_runs(student.train.teacher):
         workdir, checkpoint = workdir_and_checkpoint(name)
         config = workdir.read_config()
-        if config.data.direction != student.data.direction:
-            raise UserError(
-                f"The teacher {workdir} is {config.data.direction}, but this run is {student.data.direction}. "
-                "Set data.source_language and data.target_language to the teacher's."
-            )
-        if (most := config.model.most_positions(config.data.max_length)) < student.data.max_length:
-            raise UserError(f"The teacher {workdir} has learned only {most} positions. Set data.max_length={most}.")
         teachers.append(Teacher(workdir, checkpoint or config.decode.checkpoint, config, workdir.read_tokenizer()))
+        teachers[-1].require_to_suit(student)
     return teachers

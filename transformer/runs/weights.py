@@ -6,21 +6,21 @@ from jax.sharding import Mesh
 
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.data.tokenizer import Tokenizer
 from transformer.errors import UserError
-from transformer.model.blueprint import Blueprint
-from transformer.model.variants import lora
-from transformer.runs.checkpoints import Arrays, Checkpoints, Progress, UnreadableCheckpoint, best_of
-from transformer.runs.inheritance import workdir_and_checkpoint
+from transformer.model.lora import without_lora
+from transformer.model.state import Arrays, ModelDef
+from transformer.runs.checkpoints import Checkpoints, Progress, UnreadableCheckpoint, best_of
+from transformer.runs.workdir import workdir_and_checkpoint
+from transformer.tokenizers.protocol import Tokenizer
 
 
-def load_weights(checkpoints: Checkpoints, which: str, average_last: int, blueprint: Blueprint, mesh: Mesh) -> Arrays:
+def load_weights(checkpoints: Checkpoints, which: str, average_last: int, model_def: ModelDef, mesh: Mesh) -> Arrays:
     """The parameters, with any LoRA merged, and the buffers of the newest checkpoint among those chosen.
 
     It passes over a checkpoint that is damaged, or that a running trainer has just pruned.
     """
     item = "ema" if which == "ema" else "parameters"
-    parameters, buffers = blueprint.abstract_parameters(mesh), blueprint.abstract_buffers(mesh)
+    parameters, buffers = model_def.abstract_parameters(mesh), model_def.abstract_buffers(mesh)
     unreadable: set[int] = set()
     while True:
         saved = [progress for progress in checkpoints.saved() if progress.step not in unreadable]
@@ -45,16 +45,9 @@ def parent_weights(config: Config, tokenizer: Tokenizer, mesh: Mesh) -> Arrays:
     """Refuses, naming what differs, if the config describes another model."""
     parent, which = workdir_and_checkpoint(config.train.init_from)
     saved = parent.read_config()
-    blueprint = Blueprint.of(config, tokenizer.size).with_config(lora_rank=saved.model.lora_rank)
-    checkpoints = Checkpoints(parent, config, tokenizer, may_differ=["model.options", "model.lora_rank"])
-    return load_weights(checkpoints, which or saved.decode.checkpoint, saved.decode.average_last, blueprint, mesh)
-
-
-def without_lora(parameters: Arrays) -> Arrays:
-    if not any(map(lora.is_lora, parameters)):
-        return parameters
-    shardings = {name: array.sharding for name, array in parameters.items() if not lora.is_lora(name)}
-    return jax.jit(lora.merged, out_shardings=shardings)(parameters)
+    model_def = ModelDef.of(config, tokenizer.size, lora_rank=saved.model.lora_rank)
+    checkpoints = Checkpoints(parent, config, tokenizer)
+    return load_weights(checkpoints, which or saved.decode.checkpoint, saved.decode.average_last, model_def, mesh)
 
 
 _add = jax.jit(lambda total, weights: jax.tree.map(jax.lax.add, total, weights))

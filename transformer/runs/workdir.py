@@ -1,7 +1,6 @@
 """A run's folder: where each thing is, and who may write there."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +10,13 @@ from etils import epath
 
 from transformer import storage
 from transformer.config import fields
-from transformer.config.schema import FORMAT_VERSION, Config
-from transformer.data import published_tokenizer, vocabulary
-from transformer.data.tokenizer import Tokenizer
+from transformer.config.schema import Config
 from transformer.errors import UserError
+from transformer.runs import migrations
+from transformer.runs.migrations import FORMAT_VERSION
 from transformer.storage import Location
+from transformer.tokenizers import huggingface, sentencepiece
+from transformer.tokenizers.protocol import Tokenizer
 
 _LOCK_SECONDS = 0.5  # `status` takes the lock for a moment, to see whether it is free.
 _HARMLESS = re.compile(r"\..*|logs|.*\.log")
@@ -26,12 +27,13 @@ class Workdir:
     def __init__(self, path: Location) -> None:
         self.path = storage.locate(path)
         self.config_file = self.path / "config.json"
-        self.vocabulary_file = self.path / vocabulary.FILE
+        self.vocabulary_file = self.path / sentencepiece.FILE
         self.provenance_file = self.path / "provenance.json"
         self.results_file = self.path / "results.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.translations = self.path / "translations"
+        self.code = self.path / "code"
         self.checkpoints = self.path / "checkpoints"
         # Hidden, since they are there before the folder is a workdir.
         self.lock_file = self.path / ".lock"
@@ -50,19 +52,19 @@ class Workdir:
         if version > FORMAT_VERSION:
             raise UserError(f"{self} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade it.")
         try:
-            return dataclasses.replace(fields.build(Config, saved), format_version=version)
+            return fields.build(Config, migrations.config_values(saved, version))
         except UserError as error:
             raise UserError(f"{self.config_file} was edited, or saved by a newer release. {error}") from None
 
     def read_tokenizer(self) -> Tokenizer:
         """Directed as the run's config says."""
         tokenizer: Tokenizer
-        if (self.path / published_tokenizer.FRAMING).exists():
-            listed = [file for file in storage.listing(self.path / published_tokenizer.FOLDER) if file.name[0] != "."]
-            files = {f"{published_tokenizer.FOLDER}/{file.name}": file.read_bytes() for file in listed}
-            tokenizer = published_tokenizer.PublishedTokenizer(files)
+        if (self.path / huggingface.FRAMING).exists():
+            listed = [file for file in storage.listing(self.path / huggingface.FOLDER) if file.name[0] != "."]
+            files = {f"{huggingface.FOLDER}/{file.name}": file.read_bytes() for file in listed}
+            tokenizer = huggingface.HuggingFaceTokenizer(files)
         else:
-            tokenizer = vocabulary.Vocabulary.load(self.vocabulary_file)
+            tokenizer = sentencepiece.SentencePieceTokenizer.load(self.vocabulary_file)
         return tokenizer.directed(self.read_config().data)
 
     def read_provenance(self) -> list[dict[str, Any]]:
@@ -70,19 +72,13 @@ class Workdir:
         return storage.read_json(self.provenance_file) if self.provenance_file.exists() else []
 
     def write_config(self, config: Config) -> None:
-        storage.write_json(self.config_file, {"format_version": config.format_version, **fields.values_of(config)})
+        values = fields.values_of(config)
+        values["train"]["accept_changed_code"] = False  # It is given for one start, and not for all that follow.
+        storage.write_json(self.config_file, {"format_version": FORMAT_VERSION, **values})
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         for name, content in tokenizer.files.items():
             storage.write_whole(self.path / name, content)
-
-    def require_trust(self, config: Config, trust_code: bool) -> None:
-        if config.model.own_code and not trust_code:
-            named = ", ".join(f"{key}={value}" for key, value in config.model.own_code.items())
-            raise UserError(
-                f"Opening {self} would import and run {named}. "
-                "If you trust it, pass --trust_code (in Python, trust_code=True)."
-            )
 
     def require_ours(self) -> None:
         """Refuses a folder that holds something else, or whose name could reach another's files."""
@@ -114,6 +110,11 @@ class Workdir:
                 except OSError as error:
                     raise UserError(f"Cannot write to {self}: {error.strerror}. Name another workdir.") from None
             yield
+
+
+def workdir_and_checkpoint(name: str) -> tuple[Workdir, str | None]:
+    run, checkpoint = fields.run_and_checkpoint(name)
+    return Workdir(run), checkpoint
 
 
 def strangers(folder: epath.Path) -> list[str]:

@@ -34,8 +34,12 @@ def data_parallel_mesh(devices: Sequence[Any]) -> Mesh:
     return _mesh(np.array(devices).reshape(-1, 1, 1))
 
 
+def local_mesh() -> Mesh:
+    return data_parallel_mesh(jax.local_devices())
+
+
 def batch_shards(mesh: Mesh) -> int:
-    """Into how many parts the rows of a batch are split."""
+    """Among how many devices the rows of a batch are split."""
     return mesh.shape["data"] * mesh.shape["fsdp"]
 
 

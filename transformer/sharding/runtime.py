@@ -4,7 +4,6 @@ import ctypes
 import importlib.util
 import os
 import platform
-import sys
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -17,12 +16,10 @@ _COMPILED_BYTES = 2 * 2**30
 def tune_process() -> None:
     """What every command does first, and the library leaves to its caller. Call it before JAX computes anything.
 
-    It keeps compiled programs on disk, has a CPU reuse a step's memory, and puts the current directory on `sys.path`.
+    It keeps compiled programs on disk, and has a CPU reuse a step's memory.
     """
     reuse_freed_memory()
     keep_compiled_programs()
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
 
 
 def keep_compiled_programs() -> None:

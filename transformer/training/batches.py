@@ -1,5 +1,6 @@
 """How a step's rows fall into microbatches and onto devices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from transformer.config.schema import Config
-from transformer.data.batch import Batch, Sequences
+from transformer.data.batch import Batch, RowLengths, Sequences
 from transformer.data.loader import Loader
 from transformer.sharding.mesh import batch_shards
 from transformer.sharding.rules import partition
@@ -21,35 +22,37 @@ class BatchLayout:
     A microbatch has the same real rows on any mesh, so a researcher's mean over it is the same too.
     """
 
-    def __init__(self, config: Config, mesh: Mesh) -> None:
+    def __init__(self, config: Config, mesh: Mesh, teachers: Sequence[RowLengths], fields: Sequence[str]) -> None:
         microbatches, shards = config.train.microbatches, batch_shards(mesh)
         rows = -(-config.rows // (microbatches * shards)) * shards
-        self.shape = (microbatches, rows, config.data.row_length)  # The target's rows may be shorter.
-        self.empty_rows = microbatches * rows - config.rows
-        # Format 1 filled each microbatch before the next.
-        self._rows_to_share = config.rows if config.format_version > 1 else microbatches * rows
-        self._sharding = NamedSharding(mesh, partition([None, "batch"]))
+        self.shape, self.empty_rows = (microbatches, rows), microbatches * rows - config.rows
+        self._rows, self._sharding = config.rows, NamedSharding(mesh, partition([None, "batch"]))
 
-        source, target = (
-            Sequences(*[jax.ShapeDtypeStruct((microbatches, rows, length), jnp.int32, sharding=self._sharding)] * 3)
-            for length in config.data.row_lengths
-        )
-        self.abstract = Batch(source if config.model.num_encoder_layers else None, target, target.tokens)
+        def abstract(source_length: int, length: int) -> Batch:
+            def array(length: int, dtype: Any) -> Any:
+                return jax.ShapeDtypeStruct((*self.shape, length), dtype, sharding=self._sharding)
+
+            source = Sequences(*[array(source_length, jnp.int32)] * 3) if source_length else None
+            ids, numbers = array(length, jnp.int32), array(length, jnp.float32)
+            target = Sequences(ids, ids, ids, None if source_length else array(length, bool))
+            return Batch(source, target, ids, numbers, dict.fromkeys(fields, numbers))
+
+        self.abstract = tuple(abstract(*lengths) for lengths in (config.row_lengths, *teachers))
 
     def first_row(self, microbatch: Any) -> Any:
         """Where it starts in the global batch."""
-        return microbatch * self._rows_to_share // self.shape[0]
+        return microbatch * self._rows // self.shape[0]
 
-    def load(self, loader: Loader, step: int) -> Batch:
-        """Reads only the rows that this process's devices hold."""
+    def load(self, loader: Loader, step: int) -> tuple[Batch, ...]:
+        """The model's batch, and each teacher's. It reads only the rows that this process's devices hold."""
         microbatches, places = np.arange(self.shape[0])[:, None], np.arange(self.shape[1])
         indices = self._sharding.addressable_devices_indices_map(self.shape).values()
         mine = np.unique(np.concatenate([places[index[1]] for index in indices if index]))
         rows = np.asarray(self.first_row(microbatches) + mine)
-        rows[rows >= self.first_row(microbatches + 1)] = self._rows_to_share  # Past the batch's end, so empty.
+        rows[rows >= self.first_row(microbatches + 1)] = self._rows  # Past the batch's end, so empty.
 
         def place(local: np.ndarray) -> Array:
-            whole = (*self.shape[:2], local.shape[-1])
+            whole = (*self.shape, local.shape[-1])
             return jax.make_array_from_process_local_data(self._sharding, local.reshape(*rows.shape, -1), whole)
 
-        return jax.tree.map(place, loader.batch(step, rows.ravel()))
+        return jax.tree.map(place, loader.batches(step, rows.ravel()))

@@ -9,9 +9,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Scalar
 
 from transformer.errors import UserError
-from transformer.model.blueprint import Buffers, Parameters
 from transformer.model.sown import Sown
-from transformer.training.objective import Loss
+from transformer.model.state import Arrays
+from transformer.training.objectives.loss import Loss
 
 Metrics = dict[str, Scalar]
 _TAKEN = ("step", "loss", "learning_rate", "gradient_norm", "parameter_norm", "tokens", "tokens_per_second", "mfu")
@@ -22,15 +22,15 @@ class Pass(NamedTuple):
 
     loss: Loss
     sown: Sown
-    buffers: Buffers
+    buffers: Arrays
 
 
-Forward = Callable[[Parameters, Buffers, ArrayLike], Pass]  # The last is the microbatch's index.
+Forward = Callable[[Arrays, Arrays, ArrayLike], Pass]  # The last is the microbatch's index.
 
 
 def accumulate(
-    forward: Forward, trained: Parameters, buffers: Buffers, count: int, weight: Scalar | None
-) -> tuple[Parameters, Metrics, Buffers]:
+    forward: Forward, trained: Arrays, buffers: Arrays, count: int, weight: Scalar | None
+) -> tuple[Arrays, Metrics, Arrays]:
     """The objective is the global sum over the global `weight`. Sown values are means over the microbatches.
 
     Each microbatch sees the buffers that the one before it left.
@@ -38,7 +38,7 @@ def accumulate(
     if weight is None and count > 1:
         weight = _total_weight(forward, trained, buffers, count)
 
-    def share(trained: Parameters, buffers: Buffers, index: ArrayLike) -> tuple[Scalar, tuple[Metrics, Buffers]]:
+    def share(trained: Arrays, buffers: Arrays, index: ArrayLike) -> tuple[Scalar, tuple[Metrics, Arrays]]:
         loss, sown, buffers = forward(trained, buffers, index)
         _require_own_names(*loss.metrics, *sown.losses, *sown.metrics)
         whole = jax.lax.stop_gradient(jnp.asarray(loss.weight, jnp.float32)) if weight is None else weight
@@ -48,7 +48,7 @@ def accumulate(
         metrics |= {name: mean / count for name, mean in (sown.losses | sown.metrics).items()}
         return value, (metrics | {"loss": value}, buffers)
 
-    def add_microbatch(so_far: tuple[Parameters, Buffers], index: Array) -> tuple[Any, Metrics]:
+    def add_microbatch(so_far: tuple[Arrays, Arrays], index: Array) -> tuple[Any, Metrics]:
         gradients, (metrics, buffers) = jax.grad(share, has_aux=True)(trained, so_far[1], index)
         return (jax.tree.map(jnp.add, so_far[0], gradients), buffers), metrics
 
@@ -60,10 +60,10 @@ def accumulate(
     return gradients, jax.tree.map(jnp.sum, metrics), buffers
 
 
-def _total_weight(forward: Forward, trained: Parameters, buffers: Buffers, count: int) -> Scalar:
+def _total_weight(forward: Forward, trained: Arrays, buffers: Arrays, count: int) -> Scalar:
     """Only a weight that depends on the model costs a pass: the compiler drops all that it does not need."""
 
-    def of_microbatch(buffers: Buffers, index: Array) -> tuple[Buffers, Scalar]:
+    def of_microbatch(buffers: Arrays, index: Array) -> tuple[Arrays, Scalar]:
         result = forward(trained, buffers, index)
         return result.buffers, jnp.asarray(result.loss.weight, jnp.float32)
 

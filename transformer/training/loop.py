@@ -1,12 +1,17 @@
-"""The training loop."""
+"""The training loop, which SIGTERM and Ctrl-C ask to stop after the current step."""
 
+import contextlib
 import dataclasses
 import math
+import os
+import signal
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
+from transformer import signals
 from transformer.config.metrics import is_better_low
 from transformer.config.schema import TrainConfig
 from transformer.console import log
@@ -14,13 +19,13 @@ from transformer.data.batch import Batch
 from transformer.errors import Interrupted, RunError
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
+from transformer.sharding import processes
 from transformer.training.gradients import Metrics
 from transformer.training.reporting import Reporter
 from transformer.training.state import StateLayout, TrainState
-from transformer.training.stop_requests import StopRequests
 from transformer.training.validation import Validation
 
-Update = Callable[..., tuple[TrainState, Metrics]]  # Of the state, a batch and the step's number.
+Update = Callable[..., tuple[TrainState, Metrics]]  # Of the state, the batches and the step's number.
 Validate = Callable[[TrainState, bool], Validation]  # The second says whether to translate too.
 
 
@@ -36,7 +41,9 @@ class Loop:
     checkpoints: CheckpointWriter
     reporter: Reporter
 
-    def run(self, update: Update, state: TrainState, progress: Progress, batches: Iterator[Batch]) -> Progress:
+    def run(
+        self, update: Update, state: TrainState, progress: Progress, batches: Iterator[tuple[Batch, ...]]
+    ) -> Progress:
         stop_requests, unreported = StopRequests(), None
         with stop_requests.listening():
             for step, batch in enumerate(batches, progress.step + 1):
@@ -105,3 +112,31 @@ def _require_finite(step: int, metrics: dict[str, float]) -> None:
                 "Checkpoints from before that step are intact. Try a lower optimizer.learning_rate, "
                 "more optimizer.warmup_steps, optimizer.clip_norm=1 or model.norm=pre."
             )
+
+
+class StopRequests:
+    """Alone, our handler hears both. In a job, JAX hears SIGTERM and has all processes stop at the same step."""
+
+    def __init__(self) -> None:
+        self._received = 0
+        self._is_job = jax.distributed.is_initialized()
+
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        # A Python handler for SIGTERM would replace JAX's.
+        return signals.handling(self._hear, *([signal.SIGINT] if self._is_job else signals.STOPPING))
+
+    def poll(self, step: int) -> int:
+        """The signal that asks to stop at this step, or 0. Every process must ask at every step."""
+        if not self._is_job:
+            return self._received
+        if not multihost_utils.reached_preemption_sync_point(step):
+            return 0
+        return int(max(processes.gather(self._received)) or signal.SIGTERM)
+
+    def _hear(self, number: int) -> None:
+        if self._received == number == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
+        if self._received != signal.SIGINT:  # A sweep passes Ctrl-C on as SIGTERM, so both may come.
+            self._received = number
+        if self._is_job:
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Section 5.3: the optimizer."""
+"""Section 5.3: the optimizer and its learning rate."""
 
 import inspect
 import math
@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
+from transformer import plugins
 from transformer.config.schema import OptimizerConfig
 from transformer.errors import UserError, suggest
-from transformer.model.blueprint import Parameters
-from transformer.own_code import Hook, describe, names_code
+from transformer.model.state import Arrays
 
 _MUON_UPDATE_RMS = 0.2  # About Adam's, so that one learning rate and weight decay serve both (Liu et al. 2025).
-_OPTIMIZER = Hook("optimizer.name", "a function of (learning_rate, options) that returns an optax transformation")
 
 
 def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
@@ -36,7 +35,7 @@ def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.G
     )
 
 
-def moving_average(average: Parameters, parameters: Parameters, decay: float, step: ArrayLike) -> Parameters:
+def moving_average(average: Arrays, parameters: Arrays, decay: float, step: ArrayLike) -> Arrays:
     """Corrected as Adam's moments are, so that the initial weights have no share in it."""
     share = (1 - decay) / -jnp.expm1(step * math.log(decay))
     return jax.tree.map(lambda old, new: old + share * (new - old), average, parameters)
@@ -51,16 +50,16 @@ def _adafactor(config: OptimizerConfig, schedule: optax.Schedule) -> optax.Gradi
     """A step is not scaled by its weight's size, with which a matrix that starts at zero would barely move."""
     known = list(inspect.signature(optax.adafactor).parameters)[1:]
     for name in config.options:
-        if name not in known and not names_code(config.schedule):
+        if name not in known and not plugins.is_plugin(config.schedule):
             raise UserError(f"Adafactor has no optimizer.options.{name}. {suggest(name, known)}")
     options = {name: value for name, value in config.options.items() if name in known}
     return optax.adafactor(schedule, **{"multiply_by_parameter_scale": False} | options)
 
 
 def _own(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    made = _OPTIMIZER.function(config.name, arguments=2)(schedule, MappingProxyType(config.options))
+    made = plugins.load("optimizer.name", config.name)(schedule, MappingProxyType(config.options))
     if not isinstance(made, optax.GradientTransformation):
-        raise _OPTIMIZER.refusal(config.name, f"returns {describe(made)}")
+        raise plugins.refusal("optimizer.name", config.name, f"returns {plugins.describe(made)}")
     return made
 
 
@@ -68,17 +67,48 @@ def _muon() -> optax.GradientTransformation:
     def rescale(update: Array, _: object) -> Array:
         return update * (_MUON_UPDATE_RMS * math.sqrt(max(update.shape)))
 
-    def matrices(updates: Parameters) -> Parameters:
+    def matrices(updates: Arrays) -> Arrays:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
 
     orthogonalise = optax.contrib.scale_by_muon(weight_dimension_numbers=matrices)
     return optax.chain(orthogonalise, optax.stateless_with_tree_map(rescale))
 
 
-def _muon_or_adam(parameters: Parameters) -> dict[str, str]:
+def _muon_or_adam(parameters: Arrays) -> dict[str, str]:
     """Muon is for linear maps. Embeddings, tables and vectors keep Adam."""
     return {name: "muon" if name.endswith(".kernel") and p.ndim == 2 else "adam" for name, p in parameters.items()}
 
 
-def _is_matrix(parameters: Parameters) -> dict[str, bool]:
+def _is_matrix(parameters: Arrays) -> dict[str, bool]:
     return {name: array.ndim > 1 for name, array in parameters.items()}
+
+
+def make_schedule(config: OptimizerConfig) -> optax.Schedule:
+    """As optax has it, with counts from 0. The paper's steps count from 1."""
+    if plugins.is_plugin(config.schedule):
+        return _own_schedule(config)
+    peak, warmup = config.learning_rate, max(config.warmup_steps, 1)
+    decaying = max(config.decay_steps + 1 - warmup, 1)
+    after_warmup = {
+        # Equation 3, d_model^-0.5 · min(step^-0.5, step · warmup^-1.5). Its peak is the default learning rate.
+        "inverse_sqrt": lambda steps: peak * jnp.sqrt(warmup / (warmup + jnp.maximum(steps, 0))),
+        "linear": optax.linear_schedule(peak, 0.0, decaying),
+        "cosine": optax.cosine_decay_schedule(peak, decaying),
+        "constant": optax.constant_schedule(peak),
+    }[config.schedule]
+    of_step = optax.join_schedules([lambda step: peak * step / warmup, after_warmup], [warmup])
+    return lambda count: of_step(count + 1)
+
+
+def _own_schedule(config: OptimizerConfig) -> optax.Schedule:
+    schedule = plugins.load("optimizer.schedule", config.schedule)(config)
+    if not callable(schedule):
+        raise plugins.refusal("optimizer.schedule", config.schedule, f"returns {plugins.describe(schedule)}")
+
+    def checked(count: ArrayLike) -> Array:
+        rate = schedule(count)
+        if rate is None or jnp.shape(rate):
+            raise plugins.refusal("optimizer.schedule", config.schedule, f"gives {plugins.describe(rate)} as a rate")
+        return jnp.asarray(rate, jnp.float32)
+
+    return checked

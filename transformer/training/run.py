@@ -15,9 +15,12 @@ from transformer.data.loader import Loader, prefetch
 from transformer.data.prepare import PreparedData
 from transformer.errors import RunError, UserError
 from transformer.evaluation.scores import scorers_of
-from transformer.own_code import explaining_mistakes
+from transformer.model.behaviour import require_no_leak
+from transformer.model.state import Arrays
+from transformer.plugins import explaining_mistakes
+from transformer.runs import code
 from transformer.runs.checkpoint_writer import CheckpointWriter
-from transformer.runs.checkpoints import Arrays, Progress
+from transformer.runs.checkpoints import Progress
 from transformer.runs.heartbeat import occupied
 from transformer.runs.provenance import describe_start
 from transformer.runs.run_config import settle
@@ -27,16 +30,15 @@ from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.mesh import make_mesh
 from transformer.storage import Location
-from transformer.training import estimates, memory
+from transformer.training import flops, memory
 from transformer.training.callbacks import Callbacks
 from transformer.training.inputs import input_hashes, training_data
-from transformer.training.introduction import introduce
 from transformer.training.loop import Loop, Update, is_finished
 from transformer.training.profiling import Profiled
-from transformer.training.reporting import Reporter
+from transformer.training.reporting import Reporter, introduce
 from transformer.training.state import TrainState
 from transformer.training.step import TrainStep
-from transformer.training.validation import score_finished_run, validate
+from transformer.training.validation import Validator, score_finished_run
 
 
 @storage.explaining_denial()
@@ -60,7 +62,7 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
     held = occupied(folder) if processes.is_leader() else contextlib.nullcontext()
     with held, _explaining_exhaustion(settled, folder):
         data = training_data(settled, folder)
-        step = TrainStep(settled, data.tokenizer.size, mesh)
+        step = TrainStep(settled, data.tokenizer.size, mesh, fields=data.fields)
         hashes = input_hashes(settled, folder, data)
         with contextlib.closing(CheckpointWriter(folder, settled, data.tokenizer, hashes)) as checkpoints:
             progress = _Run(step, data, checkpoints).fit()
@@ -73,6 +75,7 @@ class _Run:
     def __init__(self, step: TrainStep, data: PreparedData, checkpoints: CheckpointWriter) -> None:
         self._step, self._data, self._checkpoints = step, data, checkpoints
         self._config, self._workdir = step.config, checkpoints.workdir
+        self._code = code.source_of(step.config.plugins)
 
     def fit(self) -> Progress:
         config, data, layout = self._config, self._data, self._step.state
@@ -91,11 +94,14 @@ class _Run:
             self._checkpoints.save(progress._replace(is_scheduled=True), layout.items(state))
             return progress
 
-        loader = Loader.of(data.variants, config)
+        loader = Loader.of(data.variants, config, self._step.teacher_rows)
         introduce(self._step, data, loader, progress.step)
         update = memory.compile_if_it_fits(self._step)
+        state = self._first_state(saved, inherited)
+        if config.model.plugins:
+            require_no_leak(self._step.model_def.graph, state.parameters | state.buffers, config.row_lengths)
         self._record_start(progress)
-        return self._loop(update, self._first_state(saved, inherited), progress, loader)
+        return self._loop(update, state, progress, loader)
 
     def _first_state(self, saved: dict[str, Arrays], inherited: Arrays) -> TrainState:
         layout = self._step.state
@@ -103,9 +109,10 @@ class _Run:
         saved.clear()  # It may hold a second copy of the frozen weights.
         teachers = zip(teachers_of(self._config), self._step.teachers, layout.shardings.teachers, strict=True)
         weights = []
-        for teacher, blueprint, shardings in teachers:
-            # A teacher of format 1 has saved no buffers.
-            weights.append(jax.device_put(blueprint.initial_buffers() | teacher.weights(self._step.mesh), shardings))
+        for teacher, model_def, shardings in teachers:
+            loaded = teacher.weights(self._step.mesh)
+            unsaved = model_def.initial(shardings.keys() - loaded.keys())
+            weights.append(jax.device_put(unsaved | loaded, shardings))
         return state._replace(teachers=tuple(weights))
 
     def _loop(self, update: Update, state: TrainState, progress: Progress, loader: Loader) -> Progress:
@@ -115,17 +122,25 @@ class _Run:
                 update = stack.enter_context(closing(Profiled(update, train.profile_steps, self._workdir)))
             numbers = range(progress.step + 1, train.steps + 1)
             batches = stack.enter_context(closing(prefetch(functools.partial(step.batches.load, loader), numbers)))
-            reporter = Reporter(self._config, self._workdir, progress.step, estimates.peak_speed(step))
+            reporter = Reporter(self._config, self._workdir, progress.step, self._peak_speed())
             stack.enter_context(closing(reporter))
-            on_valid = functools.partial(validate, self._config, self._data) if "valid" in self._data.held_out else None
-            return Loop(train, step.state, on_valid, self._checkpoints, reporter).run(update, state, progress, batches)
+            validate = Validator(self._config, self._data) if "valid" in self._data.held_out else None
+            return Loop(train, step.state, validate, self._checkpoints, reporter).run(update, state, progress, batches)
+
+    def _peak_speed(self) -> float | None:
+        """In target tokens a second. A prompt's tokens are work too."""
+        peak, examples = flops.peak_speed(self._step), self._data.variants[0].examples
+        return peak and peak * float(
+            examples.lengths[:, 1].sum() / examples.lengths_in(self._config.model.has_encoder)[:, 1].sum()
+        )
 
     def _record_start(self, progress: Progress) -> None:
         workdir, step = self._workdir, self._step
         if processes.is_leader():
             workdir.write_config(self._config)
             workdir.write_tokenizer(self._data.tokenizer)
-            details = {"mesh": dict(step.mesh.shape), "dtype": step.blueprint.config.dtype, "data": self._data.hashes}
+            details = {"mesh": dict(step.mesh.shape), "dtype": step.model_def.config.dtype, "data": self._data.hashes}
+            details["code"] = code.keep(self._code, workdir, progress.step)
             earlier = workdir.read_provenance() if progress.step else []
             storage.write_json(workdir.provenance_file, [*earlier, describe_start(progress.step, **details)])
             workdir.results_file.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Everything that a step holds on the devices: its shapes and shardings, its start, and its names in a checkpoint."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,23 +12,22 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer.config.schema import Config
 from transformer.errors import UserError
-from transformer.model.blueprint import Blueprint, Buffers, Parameters
-from transformer.model.variants.lora import is_lora
-from transformer.runs.checkpoints import Arrays
+from transformer.model.lora import is_lora
+from transformer.model.state import Arrays, ModelDef
 
 Path = tuple[Any, ...]
 
 
 class TrainState(NamedTuple):
-    trained: Parameters
-    frozen: Parameters
-    buffers: Buffers
+    trained: Arrays
+    frozen: Arrays
+    buffers: Arrays
     optimizer: optax.OptState
-    ema: Parameters | None  # Of those that are trained.
-    teachers: tuple[Parameters, ...] = ()
+    ema: Arrays | None  # Of those that are trained.
+    teachers: tuple[Arrays, ...] = ()
 
     @property
-    def parameters(self) -> Parameters:
+    def parameters(self) -> Arrays:
         return self.trained | self.frozen
 
 
@@ -35,34 +35,30 @@ class StateLayout:
     def __init__(
         self,
         config: Config,
-        blueprint: Blueprint,
+        model_def: ModelDef,
         optimizer: optax.GradientTransformation,
-        teachers: Sequence[Blueprint],
+        teachers: Sequence[ModelDef],
         mesh: Mesh,
     ) -> None:
-        self._config, self._blueprint, self._optimizer, self._mesh = config, blueprint, optimizer, mesh
-        parameters = blueprint.abstract_parameters(mesh)
+        self._config, self._model_def, self._optimizer, self._mesh = config, model_def, optimizer, mesh
+        parameters = model_def.abstract_parameters(mesh)
         self._parameter_names = list(parameters)
         self._trained_names = _trained_names(config, self._parameter_names)
-        # In format 1, a researcher's modules began every step anew.
-        self._weights = parameters | (blueprint.abstract_buffers(mesh) if config.format_version > 1 else {})
+        self._weights = parameters | model_def.abstract_buffers(mesh)
         of_teachers = tuple(one.abstract_parameters(mesh) | one.abstract_buffers(mesh) for one in teachers)
         own = jax.tree.map_with_path(self._placed, jax.eval_shape(self._around, self._weights))
         self._own_shardings = jax.tree.map(lambda array: array.sharding, own)
         self.abstract: TrainState = own._replace(teachers=of_teachers)
         self.shardings: TrainState = jax.tree.map(lambda array: array.sharding, self.abstract)
 
-    def initial(self, inherited: Parameters | None = None) -> TrainState:
-        """Born sharded: no device ever holds more than its part. What is not inherited, such as LoRA, starts fresh."""
+    def initial(self, inherited: Arrays | None = None) -> TrainState:
+        """No device ever holds more than its shard. What is not inherited, such as LoRA, starts fresh."""
         inherited = {name: jax.device_put(x, self._weights[name].sharding) for name, x in (inherited or {}).items()}
         missing = {name: array.sharding for name, array in self._weights.items() if name not in inherited}
 
-        def make_missing() -> Parameters:
-            fresh = self._blueprint.initial_parameters() | self._blueprint.initial_buffers()
-            return {name: fresh[name] for name in missing}
-
-        made: Parameters = {}
-        if self._mesh.size == 1 and not inherited and not self._config.model.own_code:
+        make_missing = functools.partial(self._model_def.initial, list(missing))
+        made: Arrays = {}
+        if self._mesh.size == 1 and not inherited and not self._config.model.plugins:
             # One operation at a time compiles once for each shape, and not once for each parameter.
             made = jax.device_put(make_missing(), missing)
         elif missing:
@@ -71,7 +67,7 @@ class StateLayout:
 
     def items(self, state: TrainState) -> dict[str, Arrays]:
         """What a checkpoint holds: flat dictionaries of arrays."""
-        optimizer = {self._name(path): _stored(leaf) for path, leaf in jax.tree.leaves_with_path(state.optimizer)}
+        optimizer = {_name(path): _stored(leaf) for path, leaf in jax.tree.leaves_with_path(state.optimizer)}
         items = {
             "parameters": state.parameters,
             "buffers": state.buffers,
@@ -84,15 +80,18 @@ class StateLayout:
         def of_optimizer(path: Path, abstract: jax.ShapeDtypeStruct) -> jax.Array:
             if not abstract.size:
                 return jnp.zeros(abstract.shape, abstract.dtype, device=abstract.sharding)
-            array = items["optimizer"][self._name(path)]
+            array = items["optimizer"][_name(path)]
             if _is_key(abstract):
                 return jax.random.wrap_key_data(array)
             return array if array.ndim else jnp.copy(array)  # Two counts may share a name, and both are donated.
 
-        def among(names: Parameters, item: str) -> Parameters:
+        def among(names: Arrays, item: str) -> Arrays:
             return {name: items[item][name] for name in names}
 
         abstract = self.abstract
+        if "buffers" not in items and abstract.buffers:
+            fresh = functools.partial(self._model_def.initial, list(abstract.buffers))
+            items = items | {"buffers": jax.jit(fresh, out_shardings=self.shardings.buffers)()}
         return TrainState(
             among(abstract.trained, "parameters"),
             among(abstract.frozen, "parameters"),
@@ -101,7 +100,7 @@ class StateLayout:
             abstract.ema and among(abstract.ema, "ema"),
         )
 
-    def _around(self, weights: Parameters) -> TrainState:
+    def _around(self, weights: Arrays) -> TrainState:
         trained = {name: weights[name] for name in self._trained_names}
         frozen = {name: weights[name] for name in self._parameter_names if name not in trained}
         buffers = {name: array for name, array in weights.items() if name not in trained and name not in frozen}
@@ -115,14 +114,10 @@ class StateLayout:
         sharding = shardings[0] if shardings else NamedSharding(self._mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    def _name(self, path: Path) -> str:
-        """Such as "direction.mu.embedding.table". Format 1 has "mu.embedding.table", and no count for the rate."""
-        words = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        if self._config.format_version > 1:
-            return ".".join(words)
-        if words[0] == "rate" and self._config.optimizer.name == "muon":
-            return "adam.count"
-        return ".".join(word for word in words[1:] if not word.isdecimal() and not word.startswith("inner_state"))
+
+def _name(path: Path) -> str:
+    """Such as "direction.mu.embedding.table"."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _trained_names(config: Config, names: list[str]) -> list[str]:

@@ -1,29 +1,38 @@
 """The training step: one donated `jax.jit` over the mesh, compiled once."""
 
+import collections
 import functools
 import math
+from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Int
 
+from transformer import plugins
 from transformer.config.schema import Config
-from transformer.data.batch import Batch
-from transformer.kernels.fused_attention import choose_kernel
-from transformer.kernels.precision import products_in
-from transformer.model import audit
-from transformer.model.blueprint import Blueprint, Buffers, Draw, Parameters, buffers_like
+from transformer.data.batch import Batch, RowLengths
+from transformer.kernels.fused_attention import Kernel, choose_kernel
+from transformer.kernels.matmul import products_in
+from transformer.kernels.targets import Targets
+from transformer.model import behaviour
+from transformer.model.attention import DotProductAttention
+from transformer.model.blocks import Dropout
 from transformer.model.sown import with_sown
+from transformer.model.state import Arrays, ModelDef, buffers_like
+from transformer.model.transformer import Stack, Transformer
 from transformer.runs.teachers import teachers_of
 from transformer.sharding.devices import compute_dtype, loss_chunk
 from transformer.training.batches import BatchLayout
 from transformer.training.gradients import Metrics, Pass, accumulate
-from transformer.training.objective import make_objective
-from transformer.training.optimizer import make_optimizer, moving_average
-from transformer.training.schedule import make_schedule
+from transformer.training.objectives import cross_entropy, distillation
+from transformer.training.objectives.loss import Loss, checked
+from transformer.training.optimizer import make_optimizer, make_schedule, moving_average
 from transformer.training.state import StateLayout, TrainState
 
 _DROPOUT_STREAM = 0x7FFFFFFF  # Apart from the keys that NNX derives from the same seed for initial weights.
@@ -32,26 +41,39 @@ _FRUGAL_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 _LONG_ROW = 256
 
 
-class TrainStep:
-    """An abstract mesh has no devices, so it comes with a `device` to tune for."""
+Batches = tuple[Batch, ...]  # The model's, and then the same examples for each teacher.
 
-    def __init__(self, config: Config, vocab_size: int, mesh: Mesh, device: Any = None) -> None:
-        self.config, self.mesh, self.device = config, mesh, device or mesh.devices.flat[0]
-        self.blueprint = self._tuned(Blueprint.of(config, vocab_size)).with_config(remat=config.train.remat)
-        self.teachers = [self._tuned(one.blueprint).with_config(lora_rank=0) for one in teachers_of(config)]
-        self._objective = make_objective(config.train, loss_chunk(self.device, vocab_size))
+
+class TrainStep:
+    """An abstract mesh has no devices, so it comes with a `device` to tune for.
+
+    `fields` are those that the task adds to a batch. Without the data they are not known, and any name is served.
+    """
+
+    def __init__(
+        self, config: Config, vocab_size: int, mesh: Mesh, device: Any = None, fields: Sequence[str] | None = None
+    ) -> None:
+        self.config, self.mesh, self.device, self.fields = config, mesh, device or mesh.devices.flat[0], fields
+        dtype, teachers = compute_dtype(config.model.dtype, self.device), teachers_of(config)
+        self.model_def = ModelDef.of(config, vocab_size, dtype=dtype)
+        self.teachers = [ModelDef.of(one.config, vocab_size, dtype=dtype, lora_rank=0) for one in teachers]
+        self.teacher_rows = [one.row_lengths(config) for one in teachers]
+        self.fused_kernel = self._fused_kernel(self.model_def, config.row_lengths)
+        self._own_objective = config.train.objective and plugins.load("train.objective", config.train.objective)
         self._schedule = make_schedule(config.optimizer)
         self._optimizer = make_optimizer(config.optimizer, self._schedule)
-        self.state = StateLayout(config, self.blueprint, self._optimizer, self.teachers, mesh)
-        self.batches = BatchLayout(config, mesh)
+        self.state = StateLayout(config, self.model_def, self._optimizer, self.teachers, mesh)
+        self.batches = BatchLayout(config, mesh, self.teacher_rows, fields or ())
 
-    def update(self, state: TrainState, batch: Batch, step: Int[Array, ""]) -> tuple[TrainState, Metrics]:
+    def gradients(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[Arrays, Metrics, Arrays]:
+        """With the metrics, and the buffers as the passes leave them."""
+        weight = None if self._own_objective else batches[0].weights.sum()
+        forward = functools.partial(self._forward, state, batches, step)
+        return accumulate(forward, state.trained, state.buffers, self.config.train.microbatches, weight)
+
+    def update(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[TrainState, Metrics]:
         """`step` counts from 1."""
-        train, tokens = self.config.train, (batch.target.segments > 0).sum()
-        weight = None if train.objective else tokens.astype(jnp.float32)
-        forward = functools.partial(self._forward, state, batch, step)
-        gradients, metrics, buffers = accumulate(forward, state.trained, state.buffers, train.microbatches, weight)
-
+        gradients, metrics, buffers = self.gradients(state, batches, step)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.trained, value=metrics["loss"])
         trained: Any = optax.apply_updates(state.trained, changes)
         ema = state.ema and moving_average(state.ema, trained, self.config.optimizer.ema_decay, step)
@@ -59,45 +81,64 @@ class TrainStep:
             "learning_rate": jnp.asarray(self._schedule(step - 1)),
             "gradient_norm": optax.tree.norm(gradients),
             "parameter_norm": optax.tree.norm(trained),
-            "tokens": tokens,
+            "tokens": batches[0].target.is_target.sum(),
         }
         return state._replace(trained=trained, buffers=buffers, optimizer=optimizer, ema=ema), metrics
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """Needs only shapes, so it also serves devices that are not there."""
+        self.require_right_shapes()
         whole = NamedSharding(self.mesh, PartitionSpec())
         state, step = self.state.abstract, jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.blueprint.config.dtype):
-            if self.config.model.own_code:
-                jax.eval_shape(self._audit, state, step)
-            is_large = self.config.train.remat or max(self.config.data.row_lengths) >= _LONG_ROW
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
+            is_large = self.config.train.remat or max(self.config.row_lengths) >= _LONG_ROW
             options = _FRUGAL_ORDER if is_large and (platform or self.device.platform) == "cpu" else None
             shardings = (self.state.shardings, whole)
             jitted = jax.jit(self.update, out_shardings=shardings, donate_argnums=0, compiler_options=options)
             traced = jitted.trace(state, self.batches.abstract, step)
             return traced.lower(lowering_platforms=(platform,) if platform else None)
 
+    def require_right_shapes(self) -> None:
+        if self.config.model.plugins:
+            row_lengths = self.config.row_lengths
+            jax.eval_shape(lambda: behaviour.require_right_shapes(self.model_def.build(), row_lengths))
+
     def _forward(
-        self, state: TrainState, batch: Batch, step: Array, trained: Parameters, buffers: Buffers, index: ArrayLike
+        self, state: TrainState, batches: Batches, step: Array, trained: Arrays, buffers: Arrays, index: ArrayLike
     ) -> Pass:
-        model = self.blueprint.bind(trained | state.frozen | buffers, self._draw(step, index))
-        teachers = [blueprint.bind(weights) for blueprint, weights in zip(self.teachers, state.teachers, strict=True)]
-        microbatch = jax.tree.map(lambda x: x[index], batch)
-        loss, sown = with_sown(lambda model: self._objective(model, microbatch, teachers), model)
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), _DROPOUT_STREAM), step)
+        model = self.model_def.merge(trained | state.frozen | buffers, key, microbatch=index)
+        model.train()
+        first_row = self.batches.first_row(index) * self.config.train.passes
+        model.set_attributes(Dropout, first_row=nnx.data(first_row))
+        model.set_attributes(Stack, remat=self.config.train.remat)
+        microbatches = jax.tree.map(lambda x: x[index], batches)
+        loss, sown = with_sown(
+            functools.partial(self._loss, state, microbatches), _with_kernel(model, self.fused_kernel)
+        )
         return Pass(loss, sown, buffers_like(buffers, model))
 
-    def _draw(self, step: Array, index: ArrayLike) -> Draw:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), _DROPOUT_STREAM), step)
-        first_row = self.batches.first_row(index) * self.config.train.passes
-        return Draw(key, first_row, (step, index) if self.config.format_version > 1 else ())
+    def _loss(self, state: TrainState, batches: Batches, model: Transformer) -> Loss:
+        train, (batch, *for_teachers) = self.config.train, batches
+        if self._own_objective:
+            if self.fields is None:
+                batch = batch._replace(fields=collections.defaultdict(lambda: batches[0].weights))
+            return checked(self._own_objective(model, batch, MappingProxyType(train.options)), train.objective)
+        targets = Targets(batch.labels.ravel(), train.label_smoothing)
+        if self.teachers:
+            kernels = map(self._fused_kernel, self.teachers, self.teacher_rows)
+            teachers = map(_with_kernel, map(ModelDef.merge, self.teachers, state.teachers), kernels)
+            targets = distillation.taught(
+                targets, batch, list(zip(teachers, for_teachers, strict=True)), train.teacher_weight
+            )
+        return cross_entropy.objective(model, batch, targets, train, loss_chunk(self.device, model.head.vocab_size))
 
-    def _audit(self, state: TrainState, step: Array) -> None:
-        audit.require_right_shapes(self.blueprint.bind(state.parameters | state.buffers, self._draw(step, 0)))
+    def _fused_kernel(self, model_def: ModelDef, row_lengths: RowLengths) -> Kernel | None:
+        kernel = choose_kernel(model_def.config, math.gcd(*row_lengths), self.device)
+        return kernel if self.config.train.fused_attention else None
 
-    def _tuned(self, blueprint: Blueprint) -> Blueprint:
-        """In the type that this run computes in, with the fused attention that applies."""
-        typed = blueprint.with_config(dtype=compute_dtype(self.config.model.dtype, self.device))
-        kernel = choose_kernel(typed.config, math.gcd(*self.config.data.row_lengths), self.device)
-        return (
-            typed.with_config(fused_kernel=kernel.__name__) if kernel and self.config.train.fused_attention else typed
-        )
+
+def _with_kernel(model: Transformer, kernel: Kernel | None) -> Transformer:
+    if kernel:
+        model.set_attributes(DotProductAttention, fused_kernel=kernel)
+    return model

@@ -9,40 +9,55 @@ from transformer import storage
 from transformer.config.schema import Config, TrainConfig
 from transformer.console import log
 from transformer.data.prepare import PreparedData
-from transformer.evaluation.parts import parts_of
+from transformer.evaluation.subsets import subsets_of
 from transformer.inference.corpus_scores import evaluate_sets
 from transformer.inference.ensemble import Ensemble
-from transformer.inference.loading import load, local_mesh
+from transformer.inference.live import LiveModel
+from transformer.inference.loading import load
 from transformer.inference.translator import Translator
-from transformer.model.blueprint import Blueprint, Parameters
+from transformer.model.lora import without_lora
+from transformer.model.state import Arrays, ModelDef
 from transformer.runs.outputs import Outputs
-from transformer.runs.weights import without_lora
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
+from transformer.sharding.devices import compute_dtype
+from transformer.sharding.mesh import local_mesh
 from transformer.training.state import TrainState
 
 _EXAMPLES = 4
 
 
 class Validation(NamedTuple):
-    metrics: dict[str, float]  # As metrics.jsonl names them: valid_bleu, and valid_bleu/news for a part.
-    examples: dict[str, list[dict[str, str]]]  # A few translations of each part.
+    metrics: dict[str, float]  # As metrics.jsonl names them: valid_bleu, and valid_bleu/news for a subset.
+    examples: dict[str, list[dict[str, str]]]  # A few translations of each subset.
 
 
-def validate(config: Config, data: PreparedData, state: TrainState, with_bleu: bool) -> Validation:
-    weights = _on_local_devices(without_lora(state.parameters) | state.buffers)
-    blueprint = Blueprint.of(config, data.tokenizer.size).with_config(lora_rank=0)
-    translator = Translator(config, data.tokenizer, Ensemble.laid_out([weights], [blueprint], local_mesh()))
+class Validator:
+    """Keeps one graph of the model, so that decoding is compiled once."""
+
+    def __init__(self, config: Config, data: PreparedData) -> None:
+        dtype = compute_dtype(config.decode.dtype, jax.local_devices()[0])
+        self._config, self._data = config, data
+        self._model_def = ModelDef.of(config, data.tokenizer.size, dtype=dtype, lora_rank=0)
+
+    def __call__(self, state: TrainState, with_bleu: bool) -> Validation:
+        weights = _on_local_devices(without_lora(state.parameters) | state.buffers)
+        ensemble = Ensemble.of([(self._model_def.graph, weights)], self._config.data.max_length)
+        return _validate(Translator(self._config, self._data.tokenizer, LiveModel(ensemble)), self._data, with_bleu)
+
+
+def _validate(translator: Translator, data: PreparedData, with_bleu: bool) -> Validation:
+    config = translator.config
     # Moses' tokeniser is slow, so paper_bleu waits for the end unless it chooses the checkpoint.
     names = [name for name in config.train.all_metrics if name != "paper_bleu" or name == config.train.best_by]
     scores, outputs = evaluate_sets(translator, data.held_out["valid"], names if with_bleu else None)
     metrics = {
-        "/".join(filter(None, (f"valid_{name}", part))): values[name]
-        for part, values in [("", scores), *parts_of(scores)]
+        "/".join(filter(None, (f"valid_{name}", subset))): values[name]
+        for subset, values in [("", scores), *subsets_of(scores)]
         for name in ("loss", "perplexity", *names)
         if name in values
     }
-    return Validation(metrics, {part: _examples(one) for part, one in outputs.items()})
+    return Validation(metrics, {subset: _examples(one) for subset, one in outputs.items()})
 
 
 def score_finished_run(workdir: Workdir, data: PreparedData, step: int, config: TrainConfig) -> dict[str, Any]:
@@ -54,8 +69,8 @@ def score_finished_run(workdir: Workdir, data: PreparedData, step: int, config: 
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
         results[split], outputs = evaluate_sets(translator, sets, config.all_metrics)
         results["examples"] = next(map(_examples, outputs.values()), [])
-        for part, one in outputs.items() if processes.is_leader() else ():
-            one.write(workdir.translations, f"{split}.{part}" if part else split)
+        for subset, one in outputs.items() if processes.is_leader() else ():
+            one.write(workdir.translations, f"{split}.{subset}" if subset else split)
     if processes.is_leader():
         storage.write_json(workdir.results_file, results)
     processes.wait_for_all()  # A sweep's next trial may need this one.
@@ -67,7 +82,7 @@ def _examples(outputs: Outputs) -> list[dict[str, str]]:
     return [dict(zip(("source", "translation", "reference"), row, strict=True)) for row in columns][:_EXAMPLES]
 
 
-def _on_local_devices(parameters: Parameters) -> Parameters:
+def _on_local_devices(parameters: Arrays) -> Arrays:
     """A whole copy on each of this process's devices, so that processes can decode at their own pace."""
     mesh = next(iter(parameters.values())).sharding.mesh
     whole = jax.device_put(parameters, NamedSharding(mesh, PartitionSpec()))

@@ -1,0 +1,1 @@
+"""Text in: what a corpus's name means, and a reader for each format."""

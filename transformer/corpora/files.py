@@ -1,0 +1,178 @@
+"""Finds the files that a corpus name stands for, and the reader for them."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from transformer.corpora.archives import files_in, is_archive, members
+from transformer.corpora.formats.aligned import read_aligned, read_one_sided
+from transformer.corpora.formats.json_lines import read_json
+from transformer.corpora.formats.markup import read_tmx, read_wmt_xml
+from transformer.corpora.formats.parquet import read_parquet
+from transformer.corpora.formats.sgml import is_sgml, read_sgml
+from transformer.corpora.formats.table import OneColumn, read_table
+from transformer.corpora.formats.workbook import read_workbook
+from transformer.corpora.languages import Lacking, Languages, Record, flag, is_language, lacking, means
+from transformer.corpora.layouts import LAYOUTS, USUAL_LAYOUTS, Group, groups_among, offer_two_files
+from transformer.corpora.pipes import rereadable
+from transformer.corpora.text import File, first_text, plain_name
+from transformer.errors import UserError
+
+READERS: dict[str, Callable[[File, Languages], Iterable[Record]]] = {
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".parquet": read_parquet,
+    ".tmx": read_tmx,
+    ".xlsx": read_workbook,
+    ".xml": read_wmt_xml,
+}
+_REMEDIES = {
+    ".xls .ods .numbers": "Save it as .xlsx, CSV or TSV",
+    ".doc .docx .pdf": "Save its table as CSV or TSV",
+    ".7z .rar": "Unpack it",
+    ".po .pot": "It is a gettext catalogue: convert it to TMX, as the Translate Toolkit's po2tmx does",
+    ".xlf .xliff .sdlxliff .mqxliff": "It is XLIFF: export it as TMX from your translation tool",
+    ".srt .vtt .ass": "It is subtitles, in one language: align them with their translation first, and save a TSV",
+}
+_UNREADABLE = {suffix: remedy for suffixes, remedy in _REMEDIES.items() for suffix in suffixes.split()}
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|citation|info)(\..*)?")
+
+
+class Reading(NamedTuple):
+    """Files that are read together, and how."""
+
+    files: list[File]
+    read: Callable[[], Iterable[Record]]
+
+
+def find_readings(path: epath.Path, languages: Languages) -> list[Reading]:
+    """A file, else a prefix, else a folder, else a pattern of shards. Empty if nothing has that name."""
+    if path.exists() and not path.is_dir():
+        return [_of_file(rereadable(path), lambda: files_in(path.parent), languages)]
+    neighbours = files_in(path.parent)
+    if reading := _of_prefix(neighbours, path.name, languages, path):
+        return [reading]
+    if (inside := files_in(path)) or path.is_dir():
+        return [_of_folder(inside, languages, path)]
+    shards = [file for file in neighbours if fnmatch.fnmatchcase(file.name, path.name)]
+    readings = (_of_file(file, lambda: neighbours, languages) for file in shards)
+    return list(
+        {tuple(map(str, reading.files)): reading for reading in readings}.values()
+    )  # Each SGML file finds its twin.
+
+
+def find_file(path: epath.Path) -> File | None:
+    """On a disk, from a pipe or in an archive."""
+    if path.exists():
+        return None if path.is_dir() else rereadable(path)
+    found = [file for file in files_in(path.parent) if file.name == path.name]
+    return found[0] if len(found) == 1 else None
+
+
+def of_sides(*files: File) -> Reading:
+    """A source's file and a target's, or the target's alone."""
+    for file in files:
+        _require_readable(file)
+    *sources, target = files
+    if is_sgml(target) or (plain_name(target).suffix == ".xml" and first_text(target).startswith("<")):
+        return Reading([*files], functools.partial(read_sgml, sources[0] if sources else None, target))
+    return Reading([*files], functools.partial(read_aligned if sources else read_one_sided, *files))
+
+
+def offer_near(path: epath.Path, languages: Languages) -> str:
+    return offer_two_files(_plain_text(files_in(path.parent)), path.name, languages)
+
+
+def _of_file(file: File, neighbours: Callable[[], Sequence[File]], languages: Languages) -> Reading:
+    suffix = plain_name(file).suffix
+    _require_readable(file)
+    if is_archive(file):
+        return _of_folder(members(file), languages, file)
+    if is_sgml(file):
+        prefixes = [group.prefix for group in groups_among([file], USUAL_LAYOUTS)]
+        twins = [other for other in neighbours() if plain_name(other).suffix == suffix]
+        if prefixes and (reading := _of_prefix(twins, prefixes[-1], languages, file)):
+            return reading
+        offer = offer_two_files(twins, file.name, languages)
+        raise UserError(f"{file}: this markup comes as two files, such as test-src.en.sgm and test-ref.de.sgm.{offer}")
+    if suffix not in READERS and not languages.source:
+        return Reading([file], functools.partial(read_one_sided, file))
+
+    def read() -> Iterable[Record]:
+        try:
+            yield from READERS.get(suffix, read_table)(file, languages)
+        except OneColumn as error:
+            alike = [one for one in neighbours() if plain_name(one).suffix == suffix or suffix not in READERS]
+            raise UserError(f"{error}{offer_two_files(alike, file.name, languages)}") from None
+
+    return Reading([file], read)
+
+
+def _of_prefix(files: Sequence[File], prefix: str, languages: Languages, place: object) -> Reading | None:
+    text = _plain_text(files)
+    every_layout = [[one for one in groups_among(text, [layout]) if one.prefix == prefix.lower()] for layout in LAYOUTS]
+    for groups in every_layout:
+        if reading := _the_one(groups, languages, place):
+            return reading
+    for group in (group for groups in every_layout for group in groups):
+        if any(is_language(label) or label in map(str.lower, languages) for label in group.files):
+            raise _lack_in(group, languages, place)
+    return None
+
+
+def _of_folder(files: Sequence[File], languages: Languages, place: object) -> Reading:
+    """The one corpus in a folder or an archive, among its READMEs and metadata."""
+    files = [file for file in files if not _NOT_DATA.fullmatch(file.name.lower())]
+    text = _plain_text(files)
+    for layouts in (USUAL_LAYOUTS, LAYOUTS):
+        # news-ref.eng-GB and news-ref.deu are references of news, and no corpus of their own.
+        groups = [one for one in groups_among(text, layouts) if not re.search("[-._](src|ref)$", one.prefix)]
+        if reading := _the_one(groups, languages, place):
+            return reading
+    if len(files) == 1 and not is_archive(files[0]):
+        return _of_file(files[0], lambda: files, languages)
+    for group in groups_among(text, LAYOUTS):
+        if sum(map(is_language, group.files)) > 1:
+            raise _lack_in(group, languages, place)
+    names = ", ".join([str(file).removeprefix(f"{place}/") for file in files][:20]) or "no files"
+    raise UserError(
+        f"Found no corpus in {place}, which has: {names}. Name one of its files, as {place}/NAME, or set "
+        f"{flag('source')} and {flag('target')} to the codes in their names.{offer_two_files(text, '', languages)}"
+    )
+
+
+def _the_one(groups: Sequence[Group], languages: Languages, place: object) -> Reading | None:
+    whole = {tuple(map(str, sides)): (one, sides) for one in groups[::-1] if (sides := one.sides(languages, place))}
+    if len(whole) > 1:
+        names = sorted(f"{group.folder or place}/{group.prefix}" for group, _ in whole.values())
+        raise UserError(f"{place} holds {len(names)} corpora. Name one of them: {', '.join(names[:20])}")
+    return next((of_sides(*sides) for _, sides in whole.values()), None)
+
+
+def _lack_in(group: Group, languages: Languages, place: object) -> Lacking:
+    has_source = not languages.source or any(means(label, languages.source) for label in group.files)
+    side = "target" if has_source else "source"
+    return lacking(place, side, getattr(languages, side), group.files)
+
+
+def _plain_text(files: Sequence[File]) -> list[File]:
+    """Those that may hold one side of a corpus."""
+    whole_corpora = READERS.keys() - {".xml"}
+    return [
+        file
+        for file in files
+        if plain_name(file).suffix not in whole_corpora
+        and not (is_archive(file) or file.name.startswith(".") or file.name.lower().startswith("readme"))
+    ]
+
+
+def _require_readable(file: File) -> None:
+    if remedy := _UNREADABLE.get(suffix := plain_name(file).suffix):
+        raise UserError(f"{file}: {suffix} files cannot be read. {remedy}.")

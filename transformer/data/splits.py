@@ -1,0 +1,148 @@
+"""Which pairs are trained on, and which are held out."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+
+from transformer.config.schema import DataConfig
+from transformer.console import progress_bar
+from transformer.corpora.corpus import Corpus, is_blank, nfc
+from transformer.corpora.directions import open_in_directions
+from transformer.corpora.languages import Languages, Pair, Record
+from transformer.corpora.names import named_sets
+from transformer.corpora.sets import TextSet, read_set
+from transformer.errors import UserError
+
+SPLITS = ("valid", "test")
+Holdout = int  # So many source sentences.
+
+
+class Splits:
+    """The text that a config names. Nothing is parsed until it is asked for."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+        self.directions = [Languages(*sides) for sides in config.every_direction]
+        self._has_source = bool(config.source_language)
+        synthetic = self._open(config.synthetic) if config.synthetic else []
+        real = [one for one in self._open(config.train) if all(one.name != other.name for other in synthetic)]
+        self.corpora = [*real, *(dataclasses.replace(corpus, is_synthetic=True) for corpus in synthetic)]
+        self._sets = {split: self._open_sets(split) for split in SPLITS if getattr(config, split)}
+
+    @functools.cached_property
+    def fingerprint(self) -> object:
+        """Differs whenever the selected pairs might."""
+
+        def of(corpora: Sequence[Corpus] | Holdout) -> object:
+            if isinstance(corpora, Holdout):
+                return corpora
+            return [(corpus.fingerprint(), corpus.languages, corpus.is_synthetic) for corpus in corpora]
+
+        config = self.config
+        sets = {split: {name: of(one) for name, one in named.items()} for split, named in self._sets.items()}
+        return [of(self.corpora), sets, config.directions, config.seed, config.drop_duplicates, config.drop_overlap]
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, list[TextSet]]:
+        """The validation and test text."""
+
+        def read(split: str, name: str, corpora: list[Corpus] | Holdout) -> list[TextSet]:
+            if isinstance(corpora, Holdout):
+                return [TextSet(name, one, self._hold_out(split, corpora, one)) for one in self.directions]
+            return read_set(name, corpora, f"data.{split} ({corpora[0].name})")
+
+        return {
+            split: [one for name, corpora in named.items() for one in read(split, name, corpora)]
+            for split, named in self._sets.items()
+        }
+
+    def training_pairs(self, dropped: collections.Counter[str]) -> Iterator[tuple[int, Pair]]:
+        """Each pair that is kept, after the index of its corpus. Counts the others by reason."""
+        seen: set[bytes] = set()
+        for index, corpus in enumerate(self.corpora):
+            # Another direction, or a back-translation, would show a held-out sentence from its other side.
+            both_sides = len(self.directions) > 1 or corpus.is_synthetic
+            excluded = self._excluded(both_sides)
+            for pair in corpus:
+                reason = "blank" if is_blank(pair, self._has_source) else None
+                if excluded and not reason:
+                    reason = excluded.get(self._source(pair)) or (excluded.get(pair[1].strip()) if both_sides else None)
+                if not reason and self.config.drop_duplicates:
+                    digest = self._digest("\0".join((*corpus.languages, *pair)))
+                    reason = "duplicate" if digest in seen else None
+                    seen.add(digest)
+                if reason:
+                    dropped[reason] += 1
+                else:
+                    yield index, pair
+
+    def nothing_left(self, dropped: collections.Counter[str]) -> UserError:
+        if not dropped:
+            return UserError(f"data.train ({self.config.train}) is empty. Name a corpus that holds pairs.")
+        return UserError(
+            f"No pair of data.train ({self.config.train}) is left to train on. Dropped: {describe(dropped)}. "
+            "Check the corpus, the holdout's size, and data.max_length."
+        )
+
+    def _excluded(self, with_targets: bool) -> dict[str, str]:
+        """Why each sentence may not be trained on."""
+        excluded: dict[str, str] = {}
+        for split, sets in self.held_out.items():
+            for name, _, examples in sets:
+                is_holdout = isinstance(self._sets[split][name], Holdout)
+                if is_holdout or self.config.drop_overlap:
+                    sentences = [self._source(one) for one in examples]
+                    sentences += [nfc(one[1]).strip() for one in examples if with_targets]
+                    excluded |= dict.fromkeys(sentences, "held out" if is_holdout else f"source is in data.{split}")
+        return excluded
+
+    def _hold_out(self, split: str, size: int, languages: Languages) -> list[Record]:
+        """The sources with the lowest hashes for validation and the highest for test, so neither affects the other."""
+        sign = -1 if split == "valid" else 1
+        heap: list[int] = []
+        chosen: dict[int, Record] = {}
+        for corpus in (one for one in self.corpora if one.languages == languages and not one.is_synthetic):
+            for pair in progress_bar("Holding out", iter(corpus), unit=" pairs", unit_scale=True):
+                rank = sign * int.from_bytes(self._digest(self._source(pair)))
+                if rank in chosen or is_blank(pair, self._has_source) or (len(heap) == size and rank < heap[0]):
+                    continue
+                chosen[rank] = pair
+                heapq.heappush(heap, rank)
+                if len(heap) > size:
+                    del chosen[heapq.heappop(heap)]
+        if len(chosen) < size:
+            raise UserError(
+                f"data.{split} has holdout:{size}, but data.train has only {len(chosen):,} different source sentences "
+                f"in {languages}. Hold out fewer."
+            )
+        return list(chosen.values())
+
+    def _source(self, pair: Sequence[str]) -> str:
+        return nfc(pair[0] or pair[1]).strip()
+
+    def _digest(self, text: str) -> bytes:
+        return hashlib.blake2b(text.encode(), digest_size=8, salt=self.config.seed.to_bytes(4)).digest()
+
+    def _open(self, names: str) -> list[Corpus]:
+        return open_in_directions(names, self.directions, self.config.root, self.config.download)
+
+    def _open_sets(self, split: str) -> dict[str, list[Corpus] | Holdout]:
+        sets: dict[str, list[Corpus] | Holdout] = {}
+        for name, corpora in named_sets(getattr(self.config, split), self.config.root).items():
+            if not corpora.startswith("holdout:"):
+                sets[name] = self._open(corpora)
+            elif not re.fullmatch(r"holdout:0*[1-9]\d*", corpora):
+                raise UserError(f"data.{split} has {corpora!r}. Give a number of sentences, as in holdout:1000.")
+            elif any(isinstance(earlier, Holdout) for earlier in sets.values()):
+                raise UserError(f"data.{split} has two holdouts, which would be the same sentences. Keep one.")
+            else:
+                sets[name] = int(corpora.removeprefix("holdout:"))
+        return sets
+
+
+def describe(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count) or "none"

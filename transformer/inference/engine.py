@@ -1,0 +1,145 @@
+"""Continuous batching on the device: the decode state, one sentence to a row, and the functions that advance it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from transformer.data.batch import Sequences
+from transformer.decoding.beam import Beam
+from transformer.decoding.sampling import Sample
+from transformer.decoding.search import Constraints, Hypotheses, Search, SearchOptions
+from transformer.inference.ensemble import Ensemble, mean_probability
+from transformer.inference.scoring import of_labels
+from transformer.model.decoding import Context, prefill
+from transformer.sharding.rules import partition
+
+_MOST_STEPS = 16  # Then the host has its turn: to see whether a smaller shape would do, and to hear Ctrl-C.
+
+
+class Inputs(NamedTuple):
+    """Sentences whose searches have not begun."""
+
+    numbers: Int[Any, " batch"]  # -1 in a row that has none.
+    source: Sequences | None
+    prompt: Sequences  # The decoder's inputs that lead to the prefix.
+    is_scored: Bool[Any, "batch prompt"] | None  # Which tokens of the prefix count in the log-probability, if any do.
+    constraints: Constraints
+    identities: UInt32[Any, "batch 2"]  # A sample depends on these and the seed alone.
+
+
+class Outcome(NamedTuple):
+    numbers: Int[Any, " batch"]
+    is_alive: Bool[Any, " batch"]
+    slots_needed: Int[Any, " batch"]
+    found: Hypotheses
+
+
+class DecodeState(NamedTuple):
+    numbers: Int[Array, " batch"]
+    search: Search
+    caches: list[Context]
+
+    @property
+    def outcome(self) -> Outcome:
+        is_alive = self.search.is_alive
+        return Outcome(self.numbers, is_alive, self.caches[0].slots_needed * is_alive, self.search.found)
+
+
+@functools.partial(jax.jit, static_argnames=("options", "use_cache"))
+def start(
+    ensemble: Ensemble, inputs: Inputs, seed: Int[Array, ""], options: SearchOptions, use_cache: bool
+) -> DecodeState:
+    """Reads the sources and the prefixes. The state must be `resized` before it can advance."""
+    models, constraints = ensemble.models(), inputs.constraints
+    outputs, caches = zip(
+        *(prefill(model, inputs.source, inputs.prompt, options.beam_size, use_cache) for model in models), strict=True
+    )
+    of_prefixes: Float[Array, " batch"] = jnp.zeros(len(inputs.numbers))
+    if inputs.is_scored is not None:
+        labels = constraints.prefixes[:, : inputs.is_scored.shape[1]]
+        of_prefixes = of_labels(ensemble, models, outputs, labels).sum(axis=1, where=inputs.is_scored)
+
+    def key_of(identity: Array) -> Array:
+        return functools.reduce(jax.random.fold_in, identity, jax.random.key(seed))
+
+    search: Search
+    if options.strategy == "beam":
+        search = Beam.start(options, constraints, of_prefixes)
+    else:
+        search = Sample.start(options, constraints, of_prefixes, jax.vmap(key_of)(inputs.identities))
+    return ensemble.split_rows(DecodeState(inputs.numbers, search, list(caches)))
+
+
+@functools.partial(jax.jit, static_argnames=("width", "slots"))
+def resized(ensemble: Ensemble, state: DecodeState, rows: Int[Array, " count"], width: int, slots: int) -> DecodeState:
+    """These rows, of which -1 is an empty one, with room for sources of `width` tokens and with so many slots."""
+    numbers, search, caches = jax.tree.map(lambda array: array[rows], state)
+    search = search.replace(is_alive=search.is_alive & (rows >= 0))
+    caches = [cache.with_source_length(width).with_slots(slots) for cache in caches]
+    return ensemble.split_rows(DecodeState(jnp.where(rows >= 0, numbers, -1), search, caches))
+
+
+@functools.partial(jax.jit, donate_argnames=("state", "waiting"))
+def advance(
+    ensemble: Ensemble, state: DecodeState, waiting: DecodeState, more_will_come: Bool[Array, ""]
+) -> tuple[DecodeState, DecodeState, tuple[Outcome, Outcome]]:
+    """Decodes until a row is empty that the host could fill, or the cache is too small. Each device goes its own pace.
+
+    A sentence that ends changes places with one that waits, so no row is idle and the host is not asked.
+    """
+    rows, whole = partition(["batch"]), partition([])
+    on_each_device = jax.shard_map(
+        _advance, mesh=ensemble.mesh, in_specs=(whole, rows, rows, whole), out_specs=rows, check_vma=False
+    )
+    state, waiting = on_each_device(ensemble, state, waiting, more_will_come)
+    return state, waiting, (state.outcome, waiting.outcome)
+
+
+def _advance(
+    ensemble: Ensemble, state: DecodeState, waiting: DecodeState, more_will_come: Array
+) -> tuple[DecodeState, DecodeState]:
+    def goes_on(carry: tuple[Array, DecodeState, DecodeState]) -> Array:
+        steps, state, _ = carry
+        is_alive, has_room = state.search.is_alive, state.outcome.slots_needed <= state.caches[0].slots
+        return (steps < _MOST_STEPS) & has_room.all() & jnp.where(more_will_come, is_alive.all(), is_alive.any())
+
+    def step(carry: tuple[Array, DecodeState, DecodeState]) -> tuple[Array, DecodeState, DecodeState]:
+        steps, (numbers, search, caches), waiting = carry
+        logits, written = [], []
+        for graph, model, cache in zip(ensemble.graphs, ensemble.models(), caches, strict=True):
+            output, cache = cache.step(model, search.last, search.parents, search.positions)
+            logits.append(model.head.of_few(output) if ensemble.is_thin(graph) else model.head(output))
+            written.append(cache)
+        return steps + 1, *_refilled(DecodeState(numbers, search.advance(_together(logits)), written), waiting)
+
+    return jax.lax.while_loop(goes_on, step, (jnp.int32(0), *_refilled(state, waiting)))[1:]
+
+
+def _together(logits: list[Array]) -> Array:
+    return logits[0] if len(logits) == 1 else mean_probability([jax.nn.log_softmax(one) for one in logits])
+
+
+def _refilled(state: DecodeState, waiting: DecodeState) -> tuple[DecodeState, DecodeState]:
+    def can_swap(both: tuple[DecodeState, DecodeState]) -> Array:
+        return ~both[0].search.is_alive.all() & both[1].search.is_alive.any()
+
+    def swap(both: tuple[DecodeState, DecodeState]) -> tuple[DecodeState, DecodeState]:
+        state, waiting = both
+        row, place = state.search.is_alive.argmin(), waiting.search.is_alive.argmax()
+        newcomer, slots = _row(waiting, place), state.caches[0].slots
+        newcomer = newcomer._replace(caches=[cache.with_slots(slots) for cache in newcomer.caches])
+        numbers, search = _with_row(waiting[:2], place, _row(state[:2], row))  # The finished sentence needs no cache.
+        return _with_row(state, row, newcomer), DecodeState(numbers, search, waiting.caches)
+
+    return jax.lax.while_loop(can_swap, swap, (state, waiting))
+
+
+def _row(arrays: Any, index: Array) -> Any:
+    return jax.tree.map(lambda array: jax.lax.dynamic_index_in_dim(array, index), arrays)
+
+
+def _with_row(arrays: Any, index: Array, row: Any) -> Any:
+    return jax.tree.map(lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, index, 0), arrays, row)

@@ -1,1 +1,0 @@
-"""Parts that are not the paper's. Each takes the place of one that is."""

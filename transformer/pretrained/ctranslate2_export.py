@@ -1,0 +1,170 @@
+"""A trained model as CTranslate2 stores it."""
+
+import importlib.util
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from transformer import storage
+from transformer.config.schema import ModelConfig
+from transformer.console import log
+from transformer.errors import UserError
+from transformer.inference.translator import Translator
+from transformer.model.positions import FIXED_POSITIONS
+from transformer.storage import Location
+from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
+
+Weights = dict[str, np.ndarray]
+
+_POSITIONS = 2048  # Rows of the sinusoid table, unless the model's sentences need more.
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELUTanh", "gelu_exact": "GELU", "silu": "SWISH"}
+
+
+def export(translator: Translator, output: Location) -> None:
+    """Writes model.bin, its config and token list, and the tokenizer, into a folder that appears only when whole."""
+    _require_expressible(translator.config.model)
+    if not importlib.util.find_spec("ctranslate2"):
+        raise UserError("Exporting needs CTranslate2. In the checkout, run: pip install '.[export]'")
+    with storage.new_folder(output) as folder:
+        spec = _model_spec(translator, translator.live.parameters("CTranslate2"))
+        spec.validate()
+        spec.optimize()
+        spec.save(str(folder))
+        for name, content in translator.tokenizer.exported_files().items():
+            storage.write_whole(epath.Path(folder, name), content)
+    if before := translator.tokenizer.left_to_the_user():
+        log.warning(f"In CTranslate2, put {before} before each source yourself.")
+    if translator.config.has_prompts:
+        log.warning("In CTranslate2's Generator, the prompt is the end token, the source, and the end token again.")
+
+
+def _require_expressible(config: ModelConfig) -> None:
+    obstacles = [f"{key}={value}" for key, value in config.plugins.items()]
+    if config.attention == "additive":
+        obstacles.append("model.attention=additive")
+    if config.prefix_attention:
+        obstacles.append("model.prefix_attention")
+    if config.d_k != config.d_v:
+        obstacles.append(f"model.d_k={config.d_k} with another model.d_v={config.d_v}")
+    if config.qk_norm and config.has_encoder:
+        obstacles.append("model.qk_norm in cross-attention")
+    if obstacles:
+        raise UserError(f"CTranslate2 cannot express {' or '.join(obstacles)}. Serve this model with `translate`.")
+
+
+def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
+    from ctranslate2 import specs
+
+    config, tokenizer = translator.config.model, translator.tokenizer
+    weights = {name: np.asarray(array) for name, array in parameters.items()}
+    length = max(_POSITIONS, translator.config.longest_example + translator.config.decode.max_extra_length)
+    if fixed := FIXED_POSITIONS.get(config.positions):
+        weights["embedding.positions"] = np.asarray(fixed(jnp.arange(length) + config.position_offset, config.d_model))
+    elif config.positions == "rotary":  # Its encoder always adds a table.
+        weights["embedding.positions"] = np.zeros((length, config.d_model), np.float32)
+    shape = {
+        "num_heads": config.num_heads,
+        "head_dim": config.d_k,
+        "pre_norm": config.norm == "pre",
+        "rms_norm": config.norm_type == "rms",
+        "activation": specs.Activation[_ACTIVATIONS[config.activation]],
+        "ffn_glu": config.gated,
+        "rotary_dim": config.d_k if config.positions == "rotary" else None,
+        "relative_attention_bias": config.positions == "relative",
+        "qk_norm": config.qk_norm,
+        "layernorm_embedding": config.embedding_norm,
+    }
+    has_encoder, table = config.has_encoder, weights["embedding.table"]
+    decoder = specs.TransformerDecoderSpec(config.num_decoder_layers, with_encoder_attention=has_encoder, **shape)
+    _Filler(weights, config).stack(decoder, "decoder")
+    decoder.embeddings.weight = table
+    decoder.projection.weight = weights.get("embedding.untied.output", table)
+    if config.output_bias:
+        decoder.projection.bias = weights["embedding.output_bias"]
+    if config.scale_output:
+        decoder.scale_outputs = config.d_model**-0.5
+    pieces = tokenizer.pieces(range(tokenizer.size))
+    if has_encoder:
+        encoder = specs.TransformerEncoderSpec(config.num_encoder_layers, **shape)
+        _Filler(weights, config).stack(encoder, "encoder")
+        encoder.embeddings[0].weight = weights.get("embedding.untied.source", table)
+        spec = specs.TransformerSpec(encoder, decoder)
+        spec.register_source_vocabulary(pieces)
+        spec.register_target_vocabulary(pieces)
+        spec.config.add_source_eos = isinstance(
+            tokenizer, SentencePieceTokenizer
+        )  # Transformers' tokenizers add it themselves.
+        spec.config.decoder_start_token = pieces[tokenizer.start]
+    else:
+        spec = specs.TransformerDecoderModelSpec(decoder)
+        spec.register_vocabulary(pieces)
+    spec.config.bos_token = spec.config.eos_token = pieces[tokenizer.eos]
+    spec.config.unk_token = pieces[tokenizer.unknown]
+    spec.config.layer_norm_epsilon = config.norm_epsilon
+    return spec
+
+
+class _Filler:
+    """Copies our weights into CTranslate2's specs."""
+
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self._weights, self._config = weights, config
+
+    def stack(self, spec: Any, name: str) -> None:
+        side = "source" if name == "encoder" else "target"
+        spec.scale_embeddings = self._config.scale_embeddings
+        if hasattr(spec, "position_encodings"):
+            table = self._weights.get(f"embedding.{side}_positions", self._weights["embedding.positions"])
+            unused_rows = self._config.position_offset if self._config.positions == "learned" else 0
+            spec.position_encodings.encodings = table[unused_rows:]
+        if self._config.embedding_norm:
+            self._norm(spec.layernorm_embedding, f"embedding.norms.{side}")
+        if self._config.norm == "pre":
+            self._norm(spec.layer_norm, f"{name}.norm")
+        for index, layer in enumerate(spec.layer):
+            prefix = f"{name}.layers.{index}"
+            self._attention(layer.self_attention, f"{prefix}.self_attention", ("query", "key", "value"))
+            if self._config.positions == "relative":
+                layer.self_attention.relative_attention_bias = self._weights[f"{name}.relative_positions.table"]
+                layer.self_attention.relative_attention_max_distance = np.int32(self._config.relative_distance)
+            if hasattr(layer, "attention"):
+                self._attention(layer.attention, f"{prefix}.cross_attention", ("query",), ("key", "value"))
+            self._feed_forward(layer.ffn, f"{prefix}.feed_forward")
+
+    def _attention(self, spec: Any, name: str, *fused: tuple[str, ...]) -> None:
+        self._norm(spec.layer_norm, f"{name}_residual.norm")
+        for linear, projections in zip(spec.linear, (*fused, ("output",)), strict=True):
+            self._linear(linear, *(f"{name}.{projection}" for projection in projections))
+        if self._config.qk_norm:
+            self._norm(spec.q_norm, f"{name}.query_norm")
+            self._norm(spec.k_norm, f"{name}.key_norm")
+        spec.queries_scale = 1.0 if self._config.attention == "dot" else self._config.d_k**-0.5
+
+    def _feed_forward(self, spec: Any, name: str) -> None:
+        self._norm(spec.layer_norm, f"{name}_residual.norm")
+        if self._config.gated:
+            self._linear(spec.linear_0, f"{name}.inner.gate")
+            self._linear(spec.linear_0_noact, f"{name}.inner.value")
+        else:
+            self._linear(spec.linear_0, f"{name}.inner")
+        self._linear(spec.linear_1, f"{name}.outer")
+
+    def _linear(self, spec: Any, *names: str) -> None:
+        spec.weight = np.concatenate([self._for_every_head(name, "kernel") for name in names])
+        if f"{names[0]}.bias" in self._weights:
+            spec.bias = np.concatenate([self._for_every_head(name, "bias") for name in names])
+
+    def _for_every_head(self, linear: str, part: str) -> np.ndarray:
+        """With the outputs first. Shared keys and values are repeated, which gives the same function."""
+        array, config = self._weights[f"{linear}.{part}"].T, self._config
+        if not linear.endswith(("attention.key", "attention.value")):
+            return array
+        heads = array.reshape(config.kv_heads, -1, *array.shape[1:])
+        return np.repeat(heads, config.num_heads // config.kv_heads, axis=0).reshape(-1, *array.shape[1:])
+
+    def _norm(self, spec: Any, name: str) -> None:
+        spec.gamma = self._weights[f"{name}.scale"]
+        if f"{name}.bias" in self._weights:
+            spec.beta = self._weights[f"{name}.bias"]

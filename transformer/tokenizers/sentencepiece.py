@@ -1,0 +1,117 @@
+"""A SentencePiece vocabulary, shared by both languages, that gives any text back unchanged."""
+
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sentencepiece
+from etils import epath
+
+from transformer.errors import UserError
+from transformer.tokenizers.protocol import Side, SpecialTokens, Tokenizer
+
+FILE = "vocabulary.model"
+_SPACE_MARK = "▁"
+_MOST_RESERVED = 1024  # They come first.
+_LONGEST_SAMPLE_LINE = 1000  # Characters. Longer lines are cut up, as SentencePiece would skip them.
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """The end token also starts the decoder. Padding is told by segment, so it needs no token."""
+
+    def __init__(self, serialised: bytes) -> None:
+        self.files = {FILE: serialised}
+        self.sha256 = hashlib.sha256(serialised).hexdigest()
+        self._pieces = sentencepiece.SentencePieceProcessor(model_proto=serialised)
+        self.size: int = self._pieces.vocab_size()
+        self.eos = self.start = self._pieces.eos_id()
+        self.special_tokens = dict.fromkeys(("source", "target"), SpecialTokens(after=(self.eos,)))
+        self.unknown: int = self._pieces.unk_id()
+        controls = [token for token in range(min(self.size, _MOST_RESERVED)) if self._pieces.is_control(token)]
+        specials = {self.unknown, self._pieces.bos_id(), self._pieces.pad_id(), *controls}
+        self.never_written = tuple(sorted(specials - {-1, self.eos}))
+
+    @classmethod
+    def load(cls, path: epath.Path) -> "SentencePieceTokenizer":
+        try:
+            vocabulary = cls(path.read_bytes() or b"empty")
+        except OSError as error:
+            raise UserError(f"Cannot read the vocabulary {path}: {error.strerror}.") from None
+        except (RuntimeError, ValueError):
+            raise UserError(f"{path} is not a SentencePiece model. Name a .model file.") from None
+        if vocabulary.eos < 0:
+            raise UserError(f"{path} has no end-of-sentence piece. Train it with an eos_id of 0 or more.")
+        return vocabulary
+
+    @classmethod
+    def learn(cls, sentences: Iterable[str], size: int, reserved: Sequence[str] = ()) -> "SentencePieceTokenizer":
+        """Byte-pair encoding with no normalisation. Rare characters are spelt in bytes. No text becomes `reserved`."""
+        model = io.BytesIO()
+        step = _LONGEST_SAMPLE_LINE
+        controls: dict[str, Any] = {"control_symbols": list(reserved)} if reserved else {}
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=(text[i : i + step] for text in sentences for i in range(0, len(text), step)),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=size,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                byte_fallback=True,
+                character_coverage=0.9999,
+                unk_id=0,
+                eos_id=1,
+                bos_id=-1,
+                minloglevel=2,
+                **controls,
+            )
+        except (RuntimeError, ValueError) as error:
+            if most := re.search(r"too high.*<= (\d+)", str(error)):
+                # At the most, every word is a piece of its own, and a small corpus teaches none of them well.
+                advised = f"--config.data.vocab_size={min(int(most[1]), max(int(most[1]) // 4, 600))}"
+                remedy = f"is too large for this corpus. Set it to {most[1]} or less, such as {advised}"
+            elif least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+                remedy = f"cannot hold the 256 bytes and this corpus's characters. Set it to {least[1]} or more"
+            else:
+                remedy = f"could not be learnt from this corpus: {error}"
+            raise UserError(f"A vocabulary of data.vocab_size={size} {remedy}.") from None
+        return cls(model.getvalue())
+
+    def merge_scores(self) -> dict[str, float]:
+        """Of the pieces of text. The higher, the sooner it is merged."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        model = ModelProto.FromString(self.files[FILE])
+        if model.trainer_spec.model_type != model.trainer_spec.BPE:
+            return super().merge_scores()
+        return {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
+
+    def tag_ids(self, tag: str) -> list[int]:
+        return [token] if (token := self._pieces.piece_to_id(tag)) != self.unknown else super().tag_ids(tag)
+
+    def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]:
+        encoded = self._pieces.encode(list(texts), num_threads=os.cpu_count() if len(texts) > 256 else 1)
+        pairs = zip(texts, encoded, strict=True)
+        return [self._encode_with_space_mark(text) if _SPACE_MARK in text else ids for text, ids in pairs]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pieces.decode([int(token) for token in ids])
+
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        return self._pieces.id_to_piece(list(ids))
+
+    def ids(self, pieces: Iterable[str]) -> list[int]:
+        return self._pieces.piece_to_id(list(pieces))
+
+    def _encode_with_space_mark(self, text: str) -> list[int]:
+        """SentencePiece writes spaces as ▁, so a real ▁ would come back as a space unless it is spelt in bytes."""
+        null, *mark = (self._pieces.piece_to_id(f"<0x{byte:02X}>") for byte in f"\0{_SPACE_MARK}".encode())
+        if null == self.unknown:  # A user's own vocabulary may have no bytes.
+            return self._pieces.encode(text)
+        # NUL never joins a piece, so it can hold the mark's place.
+        originals = iter(re.findall(f"[\0{_SPACE_MARK}]", text))
+        ids = self._pieces.encode(text.replace(_SPACE_MARK, "\0"))
+        return [new for old in ids for new in (mark if old == null and next(originals) == _SPACE_MARK else [old])]

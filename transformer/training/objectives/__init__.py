@@ -1,0 +1,1 @@
+"""What a step minimises. An objective gives a `Loss` for one microbatch."""
