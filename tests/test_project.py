@@ -97,14 +97,14 @@ def test_every_flag_is_documented(command):
 
 def test_every_public_name_is_documented_with_its_parameters():
     documented = " ".join(name for name in rows("interface.md") if name.strip("`") not in COMMANDS)
-    members = vars(Translator) | vars(Comparison) | vars(AttentionMaps)
-    methods = {name: method for name, method in members.items() if callable(method) and name[0] != "_"}
-    for name, thing in ({name: getattr(transformer, name) for name in transformer.__all__} | methods).items():
-        signature = re.search(rf"`{name}(\(.*?\))?`", documented)[1]
+    members = [member for owner in (Translator, Comparison, AttentionMaps) for member in vars(owner).items()]
+    methods = [(name, method) for name, method in members if callable(method) and name[0] != "_"]
+    for name, thing in [*((name, getattr(transformer, name)) for name in transformer.__all__), *methods]:
+        signatures = re.findall(rf"`{name}(\(.*?\))?`", documented)
+        assert signatures, name
         if inspect.isfunction(thing):
             parameters = [parameter for parameter in inspect.signature(thing).parameters if parameter != "self"]
-            signature = re.sub(r'".*?"', "", signature)
-            assert re.findall(r"(?<![=\w])[a-z_]+", signature) == parameters
+            assert parameters in [re.findall(r"(?<![=\w])[a-z_]+", re.sub(r'".*?"', "", one)) for one in signatures]
 
 
 def test_links_between_pages_lead_somewhere():

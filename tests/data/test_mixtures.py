@@ -66,10 +66,8 @@ def test_a_corpus_that_names_no_languages_must_be_told_them(prepared, tmp_path):
 
 def test_each_pair_may_have_its_own_first_decoder_input():
     pairs = examples_of([[5], [6], [7]], [[8, 1], [9, 1], [4, 1]], np.array([20, 21, 22]))
-    assert pairs.batch(np.array([2, 0, 1]), np.array([0, 0, 1]), 2, (4, 4)).target.tokens[:, :3].tolist() == [
-        [22, 4, 20],
-        [21, 9, 20],
-    ]
+    target = pairs.batch(np.array([2, 0, 1]), np.array([0, 0, 1]), 2, (4, 4)).target
+    assert target.tokens[target.segments > 0].tolist() == [22, 4, 20, 8, 21, 9]
 
 
 def test_synthetic_text_is_tagged_and_never_held_out(prepared):

@@ -47,15 +47,15 @@ def test_the_cache_follows_the_content_and_not_the_name(prepared, monkeypatch):
 
 
 def test_an_interrupted_or_damaged_cache_is_built_again(prepared, monkeypatch):
-    def interrupted(splits, vocabulary, variant, folder):
-        (folder / "tokens.bin").write_bytes(b"xx")
+    def interrupted(config, splits, tokenizer, teachers, variant, folder):
+        (folder / "0.tokens").write_bytes(b"xx")
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(preparing, "tokenise", interrupted)
         prepared({"a.tsv": PAIRS})
     folder = prepared().folder
-    (folder / "lengths.bin").write_bytes(b"")
+    (folder / "0.lengths").write_bytes(b"")
     assert text_of(prepared()) == PAIRS
     (folder / "sizes.json").unlink()  # As a kill leaves it.
     assert text_of(prepared()) == PAIRS

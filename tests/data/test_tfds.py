@@ -149,7 +149,7 @@ def tfrecord_shards(tmp_path, monkeypatch):
     for shard, pairs in zip(shards, (PAIRS[:6], PAIRS[6:10]), strict=True):
         writer = RecordWriter(str(shard))
         for pair in pairs:
-            example = tf_example_pb2.Record()
+            example = tf_example_pb2.Example()
             for language, text in zip(("en", "de"), pair, strict=True):
                 example.features.feature[language].bytes_list.value.append(text.encode())
             writer.write(example.SerializeToString())

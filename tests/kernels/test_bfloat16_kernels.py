@@ -36,7 +36,9 @@ def activations(trained):
 
     found = {stage: (*of(parameters), batch.labels.ravel()) for stage, parameters in weights.items()}
     hidden, table, qkv, _ = found["trained"]
-    found["confident"] = (3 * hidden, table, [3 * x for x in qkv], (hidden @ table.T).argmax(-1))
+    choices = (hidden @ table.T).argmax(-1)
+    lead = 8 * table[choices] / (table[choices] ** 2).sum(-1, keepdims=True)  # Adds 8 to each choice's logit.
+    found["confident"] = (2 * hidden + lead, table, [3 * x for x in qkv], choices)
     return batch, found
 
 
@@ -123,7 +125,7 @@ def test_attention(activations, kernel, stage):
     batch, found = activations
     # Four rows end to end make one of 128, as Splash needs.
     q, k, v = (x[:4].swapaxes(0, 1).reshape(1, x.shape[1], 128, -1).astype(jnp.bfloat16) for x in found[stage][2])
-    _, positions, segments = (jnp.asarray(x[:4]) for x in batch.target)
+    positions, segments = jnp.asarray(batch.target.positions[:4]), jnp.asarray(batch.target.segments[:4])
     segments = jnp.where(segments > 0, segments + 32 * jnp.arange(4)[:, None], 0)
     mask = Mask(*[segments.reshape(1, 128)] * 2, *[positions.reshape(1, 128)] * 2, causal=True)
     with jax.set_mesh(data_parallel_mesh(jax.devices()[:1])):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -64,6 +63,8 @@ class Loader:
         def of_variant(number: int) -> tuple[Batch, ...]:
             indices = np.where(is_real & (numbers == number), places - starts[number], -1)
             return self._plan(number).batches(rounds, indices)
+
+        import jax  # Here, so that preparing data does not load it.
 
         first, *others = dict.fromkeys(map(int, np.ravel(numbers)))
         batches = of_variant(first)
