@@ -19,6 +19,9 @@ _LABELS = {
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
+    "cer": "CER (lower is better)",
+    "wer": "WER (lower is better)",
+    "exact_match": "exact_match",
 }
 
 

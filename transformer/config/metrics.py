@@ -9,6 +9,9 @@ TITLES = {
     "chrf": "chrF",
     "chrf++": "chrF++",
     "ter": "TER",
+    "exact_match": "exact match",
+    "wer": "WER",
+    "cer": "CER",
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
@@ -25,4 +28,4 @@ def metric_names(value: str, key: str) -> list[str]:
 
 
 def is_better_low(metric: str) -> bool:
-    return metric in ("loss", "ter")
+    return metric in ("loss", "ter", "wer", "cer")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from transformer.config.metrics import ROUGE
 from transformer.console import warn_once
 from transformer.corpora.languages import language_code, script_of
 from transformer.errors import UserError, import_extra, one_line, suggest
+from transformer.evaluation.error_rates import ErrorRate
 from transformer.evaluation.references import References
 
 _DOUBLE_QUOTE = re.compile("[“”„‟«»⹂〝〞〟＂]")
@@ -47,7 +49,7 @@ class OfSentences(NamedTuple):
         return float(self.values(hypotheses, references).mean())
 
 
-Scorer = OfCorpus | OfSentences
+Scorer = OfCorpus | OfSentences | ErrorRate
 
 
 def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
@@ -55,6 +57,10 @@ def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
         return _own(name)
     if name in ROUGE:
         return _rouge(name)
+    if name in ("wer", "cer"):
+        return ErrorRate(of_characters=name == "cer")
+    if name == "exact_match":
+        return OfSentences(_exact_matches)
     if name == "bleu":
         return OfCorpus(_sacrebleu(language, tokenize))
     if name in ("chrf", "chrf++"):
@@ -91,6 +97,14 @@ def _as_the_paper(language: str) -> Callable[[str], str]:
         return re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", tokenizer.tokenize(plain, return_str=True))
 
     return tokenise
+
+
+def _exact_matches(hypotheses: Sequence[str], references: References) -> np.ndarray:
+    def words(line: str) -> list[str]:
+        return unicodedata.normalize("NFC", line).split()
+
+    both = zip(hypotheses, references.of_each(), strict=True)
+    return np.array([100.0 * (words(given) in map(words, right)) for given, right in both])
 
 
 def _rouge(name: str) -> OfSentences:

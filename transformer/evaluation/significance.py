@@ -3,13 +3,14 @@
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from sacrebleu.significance import PairedTest
 from scipy import stats
 
+from transformer.evaluation.error_rates import ErrorRate
 from transformer.evaluation.metrics import OfSentences, Scorer
 from transformer.evaluation.references import References
 
@@ -30,7 +31,10 @@ def bootstrap(
     """sacreBLEU's paired bootstrap, with its 1,000 resamples and its seed."""
     systems = [lines for lines in (baseline, hypotheses) if lines is not None]
     if isinstance(scorer, OfSentences):
-        return _of_means([scorer.values(lines, references) for lines in systems])
+        values = [scorer.values(lines, references) for lines in systems]
+        return _resampled(values, lambda total: total / len(values[0])) if values[0].ndim else Bootstrap(None, None)
+    if isinstance(scorer, ErrorRate):
+        return _resampled([scorer.counts(lines, references) for lines in systems], scorer.of_totals)
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     named: Any = [("", scorer.prepared(lines)) for lines in systems]
     _, results = PairedTest(named, {"": scorer.metric}, list(map(scorer.prepared, references.streams)), "bs")()
@@ -40,15 +44,13 @@ def bootstrap(
     return Bootstrap(float(result.ci), 1.0 if is_tie else result.p_value)  # type: ignore[union-attr, arg-type]
 
 
-def _of_means(systems: list[np.ndarray]) -> Bootstrap:
-    """The same test, for a metric that is a mean over sentences."""
-    if not systems[0].ndim:
-        return Bootstrap(None, None)
+def _resampled(systems: list[np.ndarray], of_totals: Callable[[np.ndarray], float]) -> Bootstrap:
     values, rng = np.stack(systems), np.random.default_rng(_SEED)
     count = values.shape[1]
-    means = np.array([values[:, rng.integers(count, size=count)].mean(axis=1) for _ in range(_RESAMPLES)])
+    totals = (values[:, rng.integers(count, size=count)].sum(axis=1) for _ in range(_RESAMPLES))
+    means = np.array([list(map(of_totals, each)) for each in totals])
     low, high = np.sort(means[:, -1])[[_RESAMPLES // 40, -_RESAMPLES // 40 - 1]]
-    gaps, gap = abs(means[:, 0] - means[:, -1]), abs(values[0].mean() - values[-1].mean())
+    gaps, gap = abs(means[:, 0] - means[:, -1]), abs(of_totals(values[0].sum(0)) - of_totals(values[-1].sum(0)))
     p = float(((gaps - gaps.mean() > gap).sum() + 1) / (_RESAMPLES + 1)) if gap else 1.0
     return Bootstrap(float(high - low) / 2, p if len(systems) > 1 else None)
 
