@@ -14,8 +14,9 @@ from tests.support.commands import call, refusal
 from transformer.corpora.languages import Languages
 from transformer.corpora.toy import read_toy
 from transformer.decoding.mbr import expected_chrf, pairwise_chrf
-from transformer.evaluation.metrics import OfSentences, scorer_of
+from transformer.evaluation.metrics import scorer_of
 from transformer.evaluation.references import References
+from transformer.evaluation.scorers import OfSentences
 from transformer.evaluation.significance import bootstrap
 
 
@@ -137,7 +138,8 @@ def test_rouge_is_the_mean_f1_of_its_library(noisy):
     from rouge_score.rouge_scorer import RougeScorer
 
     hypotheses, references = (file.read_text().splitlines() for file in noisy[:2])
-    ours, library = bleu_json(noisy[0], noisy[1:2], "--metrics=rouge"), RougeScorer(["rouge1", "rouge2", "rougeL"])
+    ours = bleu_json(noisy[0], noisy[1:2], "--metrics=rouge", "--target_language=en")
+    library = RougeScorer(["rouge1", "rouge2", "rougeL"])
     each = list(map(library.score, references, hypotheses))
     for name in library.rouge_types:
         assert ours[name] == pytest.approx(100 * np.mean([scores[name].fmeasure for scores in each]))
@@ -153,10 +155,10 @@ def test_rouge_is_the_mean_f1_of_its_library(noisy):
 )
 def test_a_script_without_spaces_gets_a_tokeniser_that_suits_it(tmp_path, languages, text, tokeniser):
     command = scores_of(tmp_path, text + text[0], text + text[1])
-    for language in languages.split():
+    for language in [*languages.split(), "", "summary"]:
         scores = json.loads(call(*command, f"--target_language={language}").out)
         assert re.search(f"tok:{tokeniser}", scores["signature"]) and scores["bleu"] > 50
-    assert "no spaces between words" in call(*command).err
+        assert not {"paper_bleu", "token_bleu"} & scores.keys()
 
 
 def test_a_researchers_metric_gets_the_sources(noisy):
@@ -208,7 +210,8 @@ def test_every_metric_and_its_paired_test_on_a_real_test_set(real_data, tmp_path
         rows = json.loads(printed.out)["rows"]
         ours = [*(row[key] for row in rows for key in ("score", "interval")), rows[1]["p_test_set"]]
         assert ours == pytest.approx(list(theirs), abs=1e-4)
-    ours, library = bleu_json(system, [reference], "--metrics=rouge"), RougeScorer(["rouge1", "rouge2", "rougeL"])
+    ours = bleu_json(system, [reference], "--metrics=rouge", "--target_language=en")
+    library = RougeScorer(["rouge1", "rouge2", "rougeL"])
     each = list(map(library.score, references, hypotheses))
     for name in library.rouge_types:
         assert ours[name] == pytest.approx(100 * np.mean([scores[name].fmeasure for scores in each]))

@@ -13,9 +13,11 @@ from transformer.cli.printing import print_scores
 
 def define_flags(flags: Flags) -> None:
     flags.text("hypothesis", "The translations, one a line and not tokenised.", required=True)
-    flags.texts("reference", "The references, one a line, or a WMT test set in XML or SGML. It may be repeated.")
+    flags.texts("reference", "The references: one a line, a table, or WMT's XML or SGML. It may be repeated.")
     flags.text("source", "The sources, one a line, for a metric of your own.")
-    flags.text("target_language", "The translations' language, which decides how they are tokenised.", default="de")
+    flags.text(
+        "target_language", "The references' language, or their column in a table. By default, their script decides."
+    )
     shared_flags.define_metrics(flags)
     flags.switch("json", "Prints the scores as one JSON object.")
 
@@ -26,6 +28,7 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.evaluation.scores import score_translations
 
     metrics = USUAL if arguments.metrics is None else metric_names(arguments.metrics, "--metrics")
-    references = read_references(arguments.reference, arguments.target_language, arguments.source, arguments.tokenize)
+    language = arguments.target_language or ""
+    references = read_references(arguments.reference, language, arguments.source, arguments.tokenize)
     hypotheses = read_system(arguments.hypothesis, references, arguments.reference[0])
-    print_scores(score_translations(hypotheses, references, metrics), arguments.json)
+    print_scores(score_translations(hypotheses, references, metrics, refuses_long=True), arguments.json)

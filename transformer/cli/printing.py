@@ -19,6 +19,7 @@ _LABELS = {
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
+    "rougeLsum": "ROUGE-Lsum",
     "cer": "CER (lower is better)",
     "wer": "WER (lower is better)",
     "exact_match": "exact_match",
@@ -39,7 +40,13 @@ def print_scores(scores: dict[str, Any], as_json: bool = False) -> None:
     labels = _LABELS | {key: key for key in scores if ":" in key}
     if as_json:
         print_json(scores)
-    elif subsets := dict(subsets_of(scores)):
+        return
+    subsets = dict(subsets_of(scores))
+    for name, subset in (subsets or {"": scores}).items():
+        if (count := subset.get("unknown_sentences")) and "directions" not in subset:
+            targets = f"{count:,} target{'s' * (count > 1)}{name and f' of {name}'}"
+            print(f"The perplexity leaves out {targets} that the vocabulary cannot spell.")
+    if subsets:
         _print_side_by_side(subsets if "sets" in scores else subsets | {"": scores}, labels)
     else:
         print(*(f"{label:<32}  {_shown(scores, key)}" for key, label in labels.items() if key in scores), sep="\n")
@@ -49,8 +56,7 @@ def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, st
     """A row for each set and direction."""
     from transformer.experiments.tables import as_text
 
-    first = next(iter(subsets.values()))
-    keys = [key for key in labels if key in first and key != "signature"]
+    keys = [key for key in labels if key != "signature" and any(key in subset for subset in subsets.values())]
     rows = [["set", *(labels[key].partition(" ")[0] for key in keys)]]
     for name, subset in subsets.items():
         rows.append(
@@ -62,4 +68,6 @@ def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, st
 
 
 def _shown(scores: dict[str, Any], key: str) -> str:
+    if scores.get(key) is None:
+        return "-"
     return format(scores[key], ".4g" if ":" in key else ".2f") if isinstance(scores[key], float) else str(scores[key])

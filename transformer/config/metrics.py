@@ -15,15 +15,16 @@ TITLES = {
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
+    "rougeLsum": "ROUGE-Lsum",
 }
 USUAL = ("bleu", "chrf", "paper_bleu", "token_bleu")
-ROUGE = ("rouge1", "rouge2", "rougeL")
+ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 ONE_METRIC = Choice(tuple(TITLES))
 
 
 def metric_names(value: str, key: str) -> list[str]:
-    """Of a list with commas, in which `rouge` is all three."""
-    groups = (ROUGE if name.lower() == "rouge" else [ONE_METRIC.settle(name, key)] for name in listed(value))
+    """Of a list with commas, in which `rouge` is ROUGE-1, ROUGE-2 and ROUGE-L."""
+    groups = (ROUGE[:3] if name.lower() == "rouge" else [ONE_METRIC.settle(name, key)] for name in listed(value))
     return list(dict.fromkeys(name for group in groups for name in group))
 
 

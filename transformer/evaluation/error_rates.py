@@ -1,35 +1,45 @@
-"""Word and character error rates, from jiwer."""
+"""Exact match, and jiwer's word and character error rates."""
 
-import unicodedata
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from transformer.corpora.corpus import nfc
 from transformer.evaluation.references import References
+from transformer.evaluation.scorers import OfCorpus, OfSentences, require_short, require_spaces
+
+_LONGEST = 100_000
 
 
-class ErrorRate(NamedTuple):
-    """All the edits over the length of all the references. Each sentence takes its nearest reference."""
-
-    of_characters: bool
-
-    def counts(self, hypotheses: Sequence[str], references: References) -> np.ndarray:
+def exact_match() -> OfSentences:
+    def values(hypotheses: Sequence[str], references: References) -> np.ndarray:
         both = zip(hypotheses, references.of_each(), strict=True)
-        return np.array(
-            [min((self._count(given, one) for one in right), key=lambda c: (c[0], -c[1])) for given, right in both]
-        )
+        return np.array([100.0 * any(nfc(given).split() == nfc(one).split() for one in right) for given, right in both])
 
-    def of_totals(self, totals: np.ndarray) -> float:
-        return float(100 * totals[0] / max(totals[1], 1))
+    return OfSentences(values)
 
-    def score(self, hypotheses: Sequence[str], references: References) -> float:
-        return self.of_totals(self.counts(hypotheses, references).sum(axis=0))
 
-    def _count(self, given: str, right: str) -> tuple[int, int]:
-        import jiwer
+def error_rate(name: str) -> OfCorpus:
+    """All the edits over the length of all the references. Each sentence takes its nearest one."""
+    import jiwer
 
-        align = jiwer.process_characters if self.of_characters else jiwer.process_words
-        found = align(unicodedata.normalize("NFC", right), unicodedata.normalize("NFC", given))
+    align = jiwer.process_words if name == "wer" else jiwer.process_characters
+
+    def edits_and_length(given: str, right: str) -> tuple[int, int]:
+        found = align(*(nfc(text).replace("\n", " ") for text in (right, given)))
         missed = found.substitutions + found.deletions
         return missed + found.insertions, missed + found.hits
+
+    def nearest(given: str, right: list[str]) -> tuple[int, int]:
+        return min(map(functools.partial(edits_and_length, given), right), key=lambda found: (found[0], -found[1]))
+
+    def counts(hypotheses: Sequence[str], references: References) -> np.ndarray:
+        return np.array([nearest(*both) for both in zip(hypotheses, references.of_each(), strict=True)])
+
+    def check(hypotheses: Sequence[str], references: References) -> None:
+        if name == "wer":
+            require_spaces(name, references)
+        require_short(name, _LONGEST, str.split if name == "wer" else str, hypotheses, references)
+
+    return OfCorpus(counts, lambda totals, _: float(100 * totals[0] / max(totals[1], 1)), check)

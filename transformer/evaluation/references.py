@@ -1,17 +1,20 @@
 """What outputs are scored against, and how references and other systems' outputs are read from files."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from transformer import storage
 from transformer.corpora.files import find_file, of_sides
-from transformer.corpora.formats.markup import read_wmt_xml
+from transformer.corpora.formats.markup import elements, read_wmt_xml
 from transformer.corpora.formats.sgml import is_sgml
 from transformer.corpora.languages import Languages, Record
 from transformer.corpora.text import File, plain_name, read_lines
 from transformer.errors import UserError
+from transformer.evaluation.scripts import Writing, writing_of
+from transformer.evaluation.tables import is_table, targets_in
 from transformer.storage import Location
 
 
@@ -23,6 +26,7 @@ class References:
     language: str
     sources: Sequence[str] | None = None
     tokenize: str | None = None  # sacreBLEU's tokeniser, if not the language's usual one.
+    part_of: "References | None" = dataclasses.field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, examples: Sequence[Record], language: str, tokenize: str | None = None) -> "References":
@@ -33,13 +37,18 @@ class References:
     def first(self) -> Sequence[str]:
         return self.streams[0]
 
+    @functools.cached_property
+    def writing(self) -> Writing:
+        """A part of a text is read as the whole is."""
+        return self.part_of.writing if self.part_of else writing_of(self.first)
+
     def of_each(self) -> list[list[str]]:
         return [[one for one in row if one is not None] for row in zip(*self.streams, strict=True)]
 
     def among(self, indices: Sequence[int]) -> "References":
         streams = [[stream[index] for index in indices] for stream in self.streams]
         sources = self.sources and [self.sources[index] for index in indices]
-        return dataclasses.replace(self, streams=streams, sources=sources)
+        return dataclasses.replace(self, streams=streams, sources=sources, part_of=self)
 
 
 def read_references(
@@ -56,15 +65,25 @@ def reference_streams(path: Location, language: str) -> list[list[Any]]:
     """WMT's XML may have several."""
     file = _file(path)
     if plain_name(file).suffix != ".xml" or is_sgml(file):
-        return [_lines(file)]
+        return [targets_in(file, language) if is_table(file) else _lines(file)]
+    language = language or _only_language(file)
     return list(map(list, itertools.zip_longest(*read_wmt_xml(file, Languages("", language)))))[1:]
 
 
 def read_system(path: Location, references: References, place: object) -> list[str]:
     """`place` is where the references came from."""
-    lines = _lines(_file(path))
+    if is_table(file := _file(path)):
+        raise UserError(f"{path} is a table. Give just its column of text, one sentence a line, in a .txt file.")
+    lines = _lines(file)
     _require_as_many(lines, path, references, place)
     return lines
+
+
+def _only_language(file: File) -> str:
+    found = {version.get("lang", "") for document in elements(file, "doc") for version in document.iterfind("ref")}
+    if len(found) > 1:
+        raise UserError(f"{file} has references in {', '.join(sorted(found))}. Choose with --target_language.")
+    return "".join(found)
 
 
 def _file(path: Location) -> File:

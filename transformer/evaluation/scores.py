@@ -1,18 +1,15 @@
-"""Scores a text by several metrics, and warns where a score would mislead."""
+"""Scores a text by several metrics."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from transformer.config.metrics import ROUGE, USUAL
-from transformer.console import log
+from transformer.config.metrics import USUAL
+from transformer.console import log, warn_once
 from transformer.errors import UserError
-from transformer.evaluation.metrics import OfCorpus, Scorer, scorer_of
+from transformer.evaluation.metrics import scorer_of
 from transformer.evaluation.references import References
-
-# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+from transformer.evaluation.scorers import OfCorpus, Scorer, TooLong, Unscorable
 
 
 def scorers_of(metrics: Sequence[str], language: str, tokenize: str | None = None) -> dict[str, Scorer]:
@@ -23,36 +20,58 @@ def scorers_of(metrics: Sequence[str], language: str, tokenize: str | None = Non
     return {name: scorer_of(name, language, tokenize) for name in metrics}
 
 
+def require_scorable(references: References, metrics: Sequence[str]) -> None:
+    """For metrics that long work depends on, before it starts."""
+    for name in metrics:
+        scorer_of(name, references.language).check((), references)
+
+
 def score_translations(
-    hypotheses: Sequence[str], references: References, metrics: Sequence[str] = USUAL
+    hypotheses: Sequence[str], references: References, metrics: Sequence[str] = USUAL, refuses_long: bool = False
 ) -> dict[str, Any]:
-    """Scores the text as it is written, blank lines included, as sacreBLEU's own command does."""
+    """Scores the text as it is written, blank lines included, as sacreBLEU's own command does.
+
+    A metric that cannot score the text is left out, so that one runaway output does not end a training run.
+    """
     if len(hypotheses) != (count := len(references.first)):
         raise UserError(f"There are {len(hypotheses):,} hypotheses and {count:,} references. They must pair up.")
     if not count:
         raise UserError("There is nothing to score: the references are empty.")
-    scorers = scorers_of(metrics, references.language, references.tokenize)
+    every_scorer = scorers_of(metrics, references.language, references.tokenize)
+    scorers = _able(every_scorer, hypotheses, references, refuses_long)
     scores: dict[str, Any] = {name: scorer.score(hypotheses, references) for name, scorer in scorers.items()}
     signatures = {
-        name: str(scorer.metric.get_signature())
+        name: scorer.signature(references)
         for name, scorer in scorers.items()
-        if isinstance(scorer, OfCorpus) and not name.endswith("_bleu")
+        if isinstance(scorer, OfCorpus) and scorer.signature
     }
-    _warn_of_the_text(hypotheses, references, metrics, signatures.get("bleu", ""))
+    if signatures:
+        _warn_of_decomposed_text(hypotheses, references)
     of_bleu = {"signature": signatures["bleu"]} if "bleu" in signatures else {}
     return scores | of_bleu | {"signatures": signatures, "sentences": count}
 
 
-def _warn_of_the_text(hypotheses: Sequence[str], references: References, metrics: Sequence[str], bleu: str) -> None:
+def _able(
+    scorers: dict[str, Scorer], hypotheses: Sequence[str], references: References, refuses_long: bool
+) -> dict[str, Scorer]:
+    """Those that can score this text, if any can."""
+    refusals = {}
+    for name, scorer in scorers.items():
+        try:
+            scorer.check(hypotheses, references)
+        except Unscorable as refusal:
+            refusals[name] = refusal
+    unasked = USUAL if scorers.keys() >= set(USUAL) else ()
+    for name, reason in refusals.items():
+        if len(refusals) == len(scorers) or (refuses_long and isinstance(reason, TooLong)):
+            raise reason
+        if name not in unasked:
+            warn_once(f"{name} is left out. {reason}")
+    return {name: scorer for name, scorer in scorers.items() if name not in refusals}
+
+
+def _warn_of_decomposed_text(hypotheses: Sequence[str], references: References) -> None:
     every_reference = [line for lines in references.of_each() for line in lines]
     for kind, lines in (("references", every_reference), ("hypotheses", hypotheses)):
         if count := sum(not unicodedata.is_normalized("NFC", line) for line in lines):
-            log.warning(f"{count:,} {kind} are not in Unicode NFC. They are scored as written, as sacreBLEU does.")
-    letters = "".join(filter(str.isalpha, "".join(references.first[:200])))
-    if "tok:13a" in bleu and not references.tokenize and len(_UNSPACED.findall(letters)) > len(letters) / 2:
-        log.warning(
-            f"The references have no spaces between words, but BLEU splits them as {references.language}. "
-            "Name their language with --target_language, or add --tokenize=char."
-        )
-    if any(name in ROUGE for name in metrics) and sum(map(str.isascii, letters)) < len(letters) / 2:
-        log.warning("ROUGE's library reads only a to z and digits, so it misses most of this text. Use chrF.")
+            log.warning(f"{count:,} {kind} are not in Unicode NFC. sacreBLEU's metrics score them as written.")

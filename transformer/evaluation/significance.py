@@ -1,18 +1,15 @@
 """Whether a difference in scores exceeds the noise of the test set, and that of the seed."""
 
-import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from sacrebleu.significance import PairedTest
 from scipy import stats
 
-from transformer.evaluation.error_rates import ErrorRate
-from transformer.evaluation.metrics import OfSentences, Scorer
 from transformer.evaluation.references import References
+from transformer.evaluation.scorers import OfSentences, Scorer
 
 LEVEL = 0.05
 _RESAMPLES, _SEED = 1000, 12345
@@ -28,29 +25,31 @@ class Bootstrap(NamedTuple):
 def bootstrap(
     scorer: Scorer, hypotheses: Sequence[str], references: References, baseline: Sequence[str] | None = None
 ) -> Bootstrap:
-    """sacreBLEU's paired bootstrap, with its 1,000 resamples and its seed."""
+    """sacreBLEU's paired bootstrap, with its 1,000 resamples and its seed, for any metric."""
     systems = [lines for lines in (baseline, hypotheses) if lines is not None]
+    for lines in systems:
+        scorer.check(lines, references)
     if isinstance(scorer, OfSentences):
         values = [scorer.values(lines, references) for lines in systems]
-        return _resampled(values, lambda total: total / len(values[0])) if values[0].ndim else Bootstrap(None, None)
-    if isinstance(scorer, ErrorRate):
-        return _resampled([scorer.counts(lines, references) for lines in systems], scorer.of_totals)
-    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    named: Any = [("", scorer.prepared(lines)) for lines in systems]
-    _, results = PairedTest(named, {"": scorer.metric}, list(map(scorer.prepared, references.streams)), "bs")()
-    *_, (*others, result) = results.values()
-    # sacreBLEU counts the resamples that differ by more than the whole set does, so it finds no difference significant.
-    is_tie = bool(others) and others[0].score == result.score  # type: ignore[union-attr]
-    return Bootstrap(float(result.ci), 1.0 if is_tie else result.p_value)  # type: ignore[union-attr, arg-type]
+        return (
+            _resampled(values, lambda total: float(total) / len(values[0])) if values[0].ndim else Bootstrap(None, None)
+        )
+    counts = [scorer.counts(lines, references) for lines in systems]
+    return _resampled(counts, lambda totals: scorer.of_totals(totals, references))
 
 
 def _resampled(systems: list[np.ndarray], of_totals: Callable[[np.ndarray], float]) -> Bootstrap:
-    values, rng = np.stack(systems), np.random.default_rng(_SEED)
-    count = values.shape[1]
-    totals = (values[:, rng.integers(count, size=count)].sum(axis=1) for _ in range(_RESAMPLES))
-    means = np.array([list(map(of_totals, each)) for each in totals])
-    low, high = np.sort(means[:, -1])[[_RESAMPLES // 40, -_RESAMPLES // 40 - 1]]
-    gaps, gap = abs(means[:, 0] - means[:, -1]), abs(of_totals(values[0].sum(0)) - of_totals(values[-1].sum(0)))
+    """One resample at a time, where sacreBLEU would hold them all."""
+    rng, count = np.random.default_rng(_SEED), len(systems[0])
+
+    def scores_of(sentences: np.ndarray) -> list[float]:
+        return [of_totals(system[sentences].sum(axis=0)) for system in systems]
+
+    whole = scores_of(np.arange(count))
+    scores = np.array([scores_of(rng.integers(count, size=count)) for _ in range(_RESAMPLES)])
+    low, high = np.sort(scores[:, -1])[[_RESAMPLES // 40, -_RESAMPLES // 40 - 1]]
+    gaps, gap = abs(scores[:, 0] - scores[:, -1]), abs(whole[0] - whole[-1])
+    # The test counts the resamples that differ by more than the whole set does, which would make a tie significant.
     p = float(((gaps - gaps.mean() > gap).sum() + 1) / (_RESAMPLES + 1)) if gap else 1.0
     return Bootstrap(float(high - low) / 2, p if len(systems) > 1 else None)
 
