@@ -78,11 +78,13 @@ def _dispatch(arguments: list[str]) -> None:
     command.define_flags(flags)
     if {"-h", "--help", "-help", "--helpfull"} & set(rest):
         return print(flags.help_text(name, command.__doc__))
+    from transformer.cli.overwriting import require_nothing_lost
     from transformer.plugins import explaining_mistakes
     from transformer.storage import explaining_denial
 
     with explaining_denial(), explaining_mistakes():
-        return command.run(flags.parse(name, rest))
+        require_nothing_lost(parsed := flags.parse(name, rest))
+        return command.run(parsed)
 
 
 def _command(name: str) -> Any:

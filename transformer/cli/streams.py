@@ -8,7 +8,6 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import IO, TypeVar
 
 from transformer import storage
@@ -21,12 +20,12 @@ T = TypeVar("T")
 WINDOW = 2048  # Lines that are sorted by length together.
 _WINDOW_CHARACTERS = 4_000_000
 _PAUSE_SECONDS = 0.05
-_STANDARD_INPUT = (None, "-", "/dev/stdin")
+STANDARD_INPUT = (None, "-", "/dev/stdin")
 
 
 def input_windows(path: str | None) -> Iterator[list[str]]:
     """A file in full windows. From a terminal or a pipe, whatever has arrived when the writer pauses."""
-    if path not in _STANDARD_INPUT:
+    if path not in STANDARD_INPUT:
         if not (file := find_file(storage.locate(str(path)))):
             raise UserError(f"--input: there is no file {path}.")
         return windows(read_lines(file), len)
@@ -49,34 +48,14 @@ def windows(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list
 
 
 @contextlib.contextmanager
-def output_stream(path: str | None, input_path: str | None) -> Iterator[IO[str]]:
+def output_stream(path: str | None, input_path: str | None = None) -> Iterator[IO[str]]:
     if path in (None, "-"):
         yield sys.stdout
         return
     if storage.is_remote(str(path)):
         raise UserError(f"--output must be on a local disk. Write standard output to {path} with your cloud's tool.")
-    file = Path(str(path)).expanduser().resolve()
-    if file.is_file() and _is_input(file, input_path):
-        raise UserError(f"--output ({path}) is also the input, which would be lost. Name another file.")
-    try:
-        # A device such as /dev/null must be written to, not replaced.
-        is_special = os.path.exists(str(path)) and not os.path.isfile(str(path))
-        with (
-            contextlib.nullcontext(Path(str(path))) if is_special else storage.replacing(file) as partial,
-            partial.open("w", encoding="utf-8", newline="\n") as stream,
-        ):
-            yield stream
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UserError(f"Cannot write --output ({path}): {error.strerror}.") from None
-
-
-def _is_input(file: Path, input_path: str | None) -> bool:
-    if input_path in _STANDARD_INPUT:
-        return os.path.samestat(file.stat(), os.fstat(sys.stdin.fileno()))
-    given = Path(str(input_path)).expanduser()
-    return given.exists() and file.samefile(given)
+    with storage.output_file(str(path)) as file, io.TextIOWrapper(file, "utf-8", newline="\n") as stream:
+        yield stream
 
 
 def _standard_input() -> Iterator[str]:

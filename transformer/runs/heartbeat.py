@@ -17,13 +17,13 @@ _SILENCE_SECONDS = 4 * _BEAT_SECONDS
 
 
 @contextlib.contextmanager
-def occupied(workdir: Workdir) -> Iterator[None]:
+def occupied(workdir: Workdir, task: str = "training") -> Iterator[None]:
     """Holds the lock, and rewrites the status file until the block ends."""
 
     def record(state: str, detail: str = "") -> None:
         with contextlib.suppress(Exception):  # A full disk or a lost connection is for training itself to report.
             status = {"state": state, "detail": detail, "time": time.time(), "host": socket.gethostname()}
-            storage.write_json(workdir.status_file, status)
+            storage.write_json(workdir.status_file, status | {"task": task})
 
     def beat() -> None:
         while not has_ended.wait(_BEAT_SECONDS):

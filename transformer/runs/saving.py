@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import uuid
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,9 +13,13 @@ from transformer.model.state import Arrays
 from transformer.runs import code
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
+from transformer.runs.heartbeat import last_status, occupied
 from transformer.runs.provenance import describe_start
-from transformer.runs.workdir import Workdir, strangers
+from transformer.runs.workdir import Workdir
+from transformer.tokenizers import huggingface
 from transformer.tokenizers.protocol import Tokenizer
+
+_TASK = "saving"
 
 
 def of_weights_alone(config: Config) -> Config:
@@ -33,6 +37,16 @@ def of_weights_alone(config: Config) -> Config:
 
 
 def require_new(workdir: Workdir) -> None:
+    """It also removes what an unfinished save has left in a bucket."""
+    if storage.is_remote(workdir.path) and not workdir.config_file.exists():
+        status = last_status(workdir)
+        if status.get("state") == "running":
+            raise UserError(
+                f"Another process has written to {workdir} in the last two minutes. "
+                "If it has ended, try again after that time. Otherwise name another workdir."
+            )
+        if status.get("task") == _TASK:
+            _remove_unfinished(workdir)
     workdir.require_ours()
     if workdir.config_file.exists():
         raise UserError(f"{workdir} is a workdir already. Name a new or empty folder.")
@@ -41,7 +55,9 @@ def require_new(workdir: Workdir) -> None:
 def save_weights(
     workdir: Workdir, config: Config, tokenizer: Tokenizer, items: dict[str, Arrays], **origin: Any
 ) -> None:
-    with _whole_or_not_at_all(workdir) as staged:
+    """Whole or not at all. The folder is checked again, since a trainer may have taken it during a long download."""
+    writing = _in_place if storage.is_remote(workdir.path) else _staged
+    with _explaining_failure(workdir), writing(workdir) as staged:
         with contextlib.closing(CheckpointWriter(staged, config, tokenizer, {})) as checkpoints:
             checkpoints.save(Progress(is_scheduled=True), items)
         staged.write_tokenizer(tokenizer)
@@ -52,27 +68,51 @@ def save_weights(
 
 
 @contextlib.contextmanager
-def _whole_or_not_at_all(workdir: Workdir) -> Iterator[Workdir]:
-    """On a disk it is made in a hidden folder, which harms nothing even if a kill leaves it. A bucket cannot rename."""
-    is_new, is_remote = not workdir.path.exists(), storage.is_remote(workdir.path)
-    staged = workdir if is_remote else Workdir(workdir.path / f".writing-{uuid.uuid4().hex}")
+def _staged(workdir: Workdir) -> Iterator[Workdir]:
+    is_new = not workdir.path.exists()
     try:
-        staged.path.mkdir(parents=True, exist_ok=True)
-        yield staged
-    except BaseException as error:
-        if staged.path.exists():
-            _remove(workdir if is_new else staged, only_ours=is_remote and not is_new)
+        with workdir.locked():
+            try:
+                require_new(workdir)
+                with storage.staging(workdir.path) as partial:
+                    partial.mkdir()
+                    yield Workdir(partial)
+                    for entry in sorted(partial.iterdir(), key=lambda entry: entry.name == workdir.config_file.name):
+                        entry.rename(workdir.path / entry.name)
+            finally:
+                workdir.lock_file.unlink(missing_ok=True)
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # It goes only if it is empty.
+                os.rmdir(workdir.path)
+
+
+@contextlib.contextmanager
+def _in_place(workdir: Workdir) -> Iterator[Workdir]:
+    """A bucket can neither rename nor lock, so the heartbeat says who is writing there."""
+    require_new(workdir)
+    with occupied(workdir, _TASK):
+        try:
+            yield workdir
+        finally:
+            _remove_unfinished(workdir)
+
+
+def _remove_unfinished(workdir: Workdir) -> None:
+    """A save writes config.json last and a trainer writes it first, so with that file nothing here is ours to remove."""
+    if not workdir.config_file.exists():
+        folders = (workdir.checkpoints / "0", workdir.code / "0", workdir.path / huggingface.FOLDER)
+        for path in (*folders, workdir.vocabulary_file, workdir.provenance_file, workdir.results_file):
+            storage.remove(path)
+
+
+@contextlib.contextmanager
+def _explaining_failure(workdir: Workdir) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
         if storage.is_full_disk(error):
             raise UserError(f"The disk that holds {workdir} is full. Free some space, or name another.") from None
         if isinstance(error, PermissionError | NotADirectoryError):
             raise UserError(f"Cannot write to {workdir}: {error.strerror}. Name another workdir.") from None
         raise
-    if not is_remote:
-        for entry in sorted(staged.path.iterdir(), key=lambda entry: entry == staged.config_file):
-            entry.rename(workdir.path / entry.name)
-        staged.path.rmtree()
-
-
-def _remove(workdir: Workdir, only_ours: bool) -> None:
-    for path in [workdir.path / name for name in strangers(workdir.path)] if only_ours else [workdir.path]:
-        path.rmtree() if path.is_dir() else path.unlink()

@@ -19,7 +19,7 @@ from transformer.tokenizers import huggingface, sentencepiece
 from transformer.tokenizers.protocol import Tokenizer
 
 _LOCK_SECONDS = 0.5  # `status` takes the lock for a moment, to see whether it is free.
-_HARMLESS = re.compile(r"\..*|logs|.*\.log")
+_HARMLESS = re.compile(r"\..*|logs|.*\.log|teacher-copies")
 _MISREAD_IN_A_BUCKET = re.compile(r"[\[\]*?#%\\]")
 
 
@@ -35,12 +35,25 @@ class Workdir:
         self.translations = self.path / "translations"
         self.code = self.path / "code"
         self.checkpoints = self.path / "checkpoints"
+        self.teacher_copies = self.path / "teacher-copies"
         # Hidden, since they are there before the folder is a workdir.
         self.lock_file = self.path / ".lock"
         self.status_file = self.path / ".status.json"
+        self.parents_file = self.path / ".parents.json"
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @property
+    def entries(self) -> list[epath.Path]:
+        """Every file and folder that a run may write here."""
+        named = [path for path in vars(self).values() if path != self.path]
+        return [*named, *(self.path / name for name in (huggingface.FOLDER, "logs", "wandb-id.txt"))]
+
+    def is_in_use(self) -> bool:
+        """By a run, even a damaged one or one that has only just begun. Other programs write a config.json too."""
+        is_config = self.config_file.exists() and not self.config_file.is_dir()
+        return self.status_file.exists() or (is_config and b'"format_version"' in self.config_file.read_bytes())
 
     def read_config(self) -> Config:
         if not self.config_file.exists():
@@ -97,7 +110,7 @@ class Workdir:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps a second trainer out. The system frees the lock when its holder dies. Object stores have none."""
+        """Keeps a second writer out. The system frees the lock when its holder dies. Object stores have none."""
         with contextlib.ExitStack() as stack:
             if not storage.is_remote(self.path):
                 try:
@@ -105,7 +118,7 @@ class Workdir:
                     stack.enter_context(filelock.FileLock(self.lock_file, timeout=_LOCK_SECONDS))
                 except filelock.Timeout:
                     raise UserError(
-                        f"Another process is training in {self}. Stop it, or name another workdir."
+                        f"Another process is training in {self}, or saving a model there. Stop it, or name another workdir."
                     ) from None
                 except OSError as error:
                     raise UserError(f"Cannot write to {self}: {error.strerror}. Name another workdir.") from None
@@ -118,5 +131,5 @@ def workdir_and_checkpoint(name: str) -> tuple[Workdir, str | None]:
 
 
 def strangers(folder: epath.Path) -> list[str]:
-    """What a new run may not find in its folder. Hidden files and logs may be there before it is."""
+    """What a new run may not find in its folder. Hidden files, logs and its teachers may be there before it is."""
     return [file.name for file in storage.listing(folder) if not _HARMLESS.fullmatch(file.name)]
