@@ -73,6 +73,9 @@ WRITERS = {
         "c.json": "\n".join(json.dumps({"translation": {"en": s, "de": t}}) for s, t in pairs)
     },
     "array": lambda pairs: {"c.json": json.dumps([{"source": s, "target": t} for s, t in pairs], indent=1)},
+    "keyed by id": lambda pairs: {
+        "c.json": json.dumps({f"a{n}": {"en": s, "de": t} for n, (s, t) in enumerate(pairs)})
+    },
     "tmx": lambda pairs: {"c.tmx": tmx(pairs)},
     "xml": lambda pairs: {
         "c.xml": f'<dataset><doc><src lang="en">{segments(pairs, 0)}</src>'
@@ -291,6 +294,7 @@ BROKEN = {
     "json list": ("c.jsonl", '{"en": ["a"], "de": "b"}\n', "line 1: a sentence must be text"),
     "json surrogate": ("c.jsonl", '{"en": "\\ud800", "de": "b"}\n', "line 1: holds half"),
     "json nesting": ("c.jsonl", '{"en": ' + "[" * 100_000, "nested more than 100"),
+    "conversations": ("c.jsonl", '{"messages": [{"role": "user", "content": "Hi"}]}', "holds conversations"),
     "long line": ("c.tsv", "a\tb\n" + "x" * 1_000_001, "line 2: longer than 1,000,000"),
     "late bad byte": ("c.tsv", "ä b\tc\n".encode() * 50_000 + b"\xff\tx\n", "line 50001: not valid utf-8"),
     "binary": ("c.tsv", b"a\tb\n\0\0\0\x01", "line 2: holds a NUL"),
@@ -313,6 +317,51 @@ def test_a_broken_file_is_refused_with_its_name_and_the_cause(tmp_path, fault):
     assert result.status == 2
     assert name in result.err
     assert message in result.err
+
+
+@pytest.mark.parametrize("kind", ["aligned", "tsv", "csv", "jsonl", "tmx"])
+def test_one_stray_byte_in_utf8_is_refused_by_its_line(tmp_path, kind):
+    name = save(tmp_path, kind, [*PAIRS, ("It is ours.", "Er ist HERE.")])
+    file = next(file for file in tmp_path.iterdir() if b"HERE" in file.read_bytes())
+    line = file.read_bytes().partition(b"HERE")[0].count(b"\n") + 1
+    file.write_bytes(file.read_bytes().replace(b"HERE", b"Ana\x92s"))
+    with pytest.raises(UserError, match=f"{file.name}, line {line}: not valid utf-8"):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Паром отходит в полдень, пожалуйста, закройте окно."),
+        ("gb18030", "渡船中午开出，请把窗户关上，我们找到了一个安静的房间。"),
+        ("shift_jis", "フェリーは正午に出発します。窓を閉めてください。"),
+        ("euc_kr", "여객선은 정오에 출발합니다. 창문을 닫아 주세요."),
+    ],
+)
+def test_a_file_wholly_in_an_old_encoding_is_read(tmp_path, encoding, text):
+    assert read(write(tmp_path, "c.tsv", f"A ferry.\t{text}\n".encode(encoding) * 9)) == [("A ferry.", text)] * 9
+
+
+@pytest.mark.parametrize("name", ["c.tsv", "c.csv", "c.jsonl", "c.tmx"])
+def test_endless_blank_lines_are_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("transformer.corpora.text.MAX_BLANK_LINES", 1000)
+    file = write(tmp_path, f"{name}.gz", gzip.compress((b",\n" if "csv" in name else b" \n") * 2000))
+    assert "over 1,000 blank lines" in refusal("corpus", f"--data={file}")
+    assert len(read(write(tmp_path, "spaced.tsv", "a b\tc d\n\n" * 2000))) == 2000
+
+
+@pytest.mark.parametrize(("limit", "unit"), [("MAX_CHARACTERS", "characters"), ("MAX_CONTAINERS", "objects")])
+def test_one_json_document_has_a_limit_and_json_lines_none(tmp_path, monkeypatch, limit, unit):
+    monkeypatch.setattr(f"transformer.corpora.formats.json_values.{limit}", 150)
+    with pytest.raises(UserError, match=f"more than 150 {unit}.* Save it as JSON Lines"):
+        read(save(tmp_path, "array", PAIRS * 40))
+    assert read(save(tmp_path, "jsonl", PAIRS * 40)) == PAIRS * 40
+
+
+def test_records_under_their_ids_may_fill_more_than_a_line_could_hold(tmp_path):
+    pairs = [("a " * 20_000, "b [{")] * 30
+    assert read(save(tmp_path, "keyed by id", pairs)) == read(save(tmp_path, "jsonl", pairs * 2))[:30] == pairs
+    assert read(save(tmp_path, "jsonl", [("a " * 50_000, "b")] * 2)) == [("a " * 50_000, "b")] * 2
 
 
 def test_an_xml_entity_never_loads_a_file(tmp_path):

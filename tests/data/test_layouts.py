@@ -156,12 +156,12 @@ def test_a_record_that_lacks_a_side_does_not_give_its_id_as_indonesian(tmp_path,
 
 def test_what_a_name_says_of_the_languages_is_heeded(tmp_path):
     write(tmp_path, {"deu-eng/t.src": TARGETS, "deu-eng/t.trg": SOURCES, "w.de-en.tsv": lines("1.1\t{1}\t{0}")})
-    assert "add #de-en" in call("corpus", f"--data={tmp_path}/deu-eng/t").err
+    assert "add #de-en" in refusal("corpus", f"--data={tmp_path}/deu-eng/t")
     assert read("deu-eng/t#de-en", tmp_path) == PAIRS
     assert "no 'fr'. It has: de, en" in refusal("corpus", f"--data={tmp_path}/w.de-en.tsv", "--target_language=fr")
     write(tmp_path, {"deu-eng/t.en": SOURCES, "y.tsv": "en\tyue\n" + lines("{0}\t{1}")})
     assert "no 'de'" in refusal("corpus", f"--data={tmp_path}/deu-eng/t")
-    assert "only one variety" in call("corpus", f"--data={tmp_path}/y.tsv", "--target_language=zh").err
+    assert "no 'zh'" in refusal("corpus", f"--data={tmp_path}/y.tsv", "--target_language=zh")
     write(tmp_path, {"deu-eng/t.en.tsv": "en\tde\n" + lines("{0}\t{1}")})
     assert "Leave out #en-de" in refusal("corpus", f"--data={tmp_path}/deu-eng/t.en.tsv#en-de")
 
@@ -237,11 +237,6 @@ def test_pipes():
     assert list(corpus) == list(corpus) == PAIRS
 
 
-def test_a_stray_byte_is_named_by_its_line(tmp_path):
-    write(tmp_path, {"c.tsv": lines("{0}\t{1}").encode().replace(b"5 km?\t", b"5 km\x92\t")})
-    assert "c.tsv, line 3: not valid UTF-8" in call("corpus", f"--data={tmp_path}/c.tsv").err
-
-
 @pytest.mark.parametrize("asked", ["wat", "", "wat.en.tok", "wat.en.tok+wat.dee.tok"])
 def test_a_corpus_that_is_not_found_is_offered_as_two_files(tmp_path, asked):
     write(tmp_path, {"wat.de.tok": TARGETS, "wat.en.tok": SOURCES, "notes.md": "x", "wat.ids": "1"})
@@ -278,6 +273,15 @@ def test_a_dataset_in_the_hubs_layout(tmp_path):
         ("tl", "fil"),
         ("no", "nob_Latn"),
         ("pt-BR", "por_BR pt-PT"),
+        ("pt-BR", "pob por"),
+        ("pt", "por pob"),
+        ("pt-PT", "por pob"),
+        ("pt_br", "pt_br pt_BR"),
+        ("pt_BR", "pt_BR pt_br"),
+        ("pt-BR", "pt_BR pt_br"),
+        ("ar", "arb_Arab arz_Arab"),
+        ("az", "azj_Latn azb_Arab"),
+        ("qu", "quy_Latn"),
         ("de", "ger"),
         ("de", "Deutsch Dutch"),
         ("ml", "Malayalam Malay"),
@@ -291,5 +295,6 @@ def test_a_language_finds_its_label(wanted, labels):
 
 def test_what_is_no_language():
     assert not any(map(is_language, ["src", "tgt", "txt", "dev", "summary", "English sentence", "en-text", "2"]))
-    assert find_label("ms", ["id"], "", "target") is None
+    for wanted, other in [("ms", "id"), ("ms", "min_Latn"), ("zh", "yue"), ("ar", "arz_Arab"), ("no", "nn")]:
+        assert find_label(wanted, [other], "", "target") is None
     assert [language_code(label) for label in ("cmn_Hans", "Japanese", "article")] == ["zh", "ja", "article"]

@@ -14,13 +14,17 @@ from transformer.errors import UserError
 
 def define_flags(flags: Flags) -> None:
     shared_flags.define_data(flags)
+    flags.text("source_template", "Joins columns into the source, as in '{question} {context}' or '{1} {3}'.", "")
+    flags.text("target_template", "Joins columns into the target.", "")
 
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.console import log
-    from transformer.corpora.corpus import is_blank
+    from transformer.corpora.corpus import is_blank, open_corpora
 
-    for corpus in shared_flags.open_data(arguments, "en", "de"):
+    languages = shared_flags.languages_of(arguments, "en", "de")
+    templates = arguments.source_template, arguments.target_template
+    for corpus in open_corpora(shared_flags.data_name(arguments), languages, templates=templates):
         printed = skipped = 0
         for pair in corpus:
             if is_blank(pair, has_source=arguments.source_language != ""):

@@ -14,6 +14,7 @@ from transformer.cli.printing import print_scores
 from transformer.errors import UserError
 
 if TYPE_CHECKING:
+    from transformer.config.schema import DataConfig
     from transformer.corpora.sets import TextSet
     from transformer.inference.translator import Translator
 
@@ -21,11 +22,14 @@ if TYPE_CHECKING:
 def define_flags(flags: Flags) -> None:
     shared_flags.define_model(flags)
     shared_flags.define_data(flags)
+    flags.text("source_template", "Joins the corpus's columns into the source. By default, the run's. It may be empty.")
+    flags.text("target_template", "Joins the corpus's columns into the target. By default, the run's. It may be empty.")
     flags.texts("reference", "A further reference, beside the corpus's own. It may be repeated.", required=False)
     shared_flags.define_metrics(flags)
     flags.text("output", "A new or empty folder for each set's translations, sources and references.")
     flags.switch("json", "Prints the scores as one JSON object.")
     shared_flags.define_decoding(flags)
+    shared_flags.define_splitting(flags)
 
 
 def run(arguments: SimpleNamespace) -> None:
@@ -50,6 +54,7 @@ def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
     from transformer.corpora.languages import Languages
     from transformer.corpora.names import named_sets
     from transformer.corpora.sets import read_set, with_references
+    from transformer.corpora.templates import Templates
     from transformer.evaluation.references import reference_streams
 
     data, asked = model.config.data, (arguments.source_language, arguments.target_language)
@@ -61,10 +66,13 @@ def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
             for sides in data.every_direction
             if all(side == chosen for side, chosen, name in zip(sides, own, asked, strict=True) if name)
         ] or directions
+    templates = _templates(arguments, data)
+    if len(directions) == 1:  # The flags may name columns, and a template has the model's own languages.
+        templates = Templates(*templates).for_reading(own)
     sets = [
         one if len(directions) > 1 else one._replace(languages=own)  # The flags may have named columns.
         for name, corpora in (named_sets(shared_flags.data_name(arguments), ".") or {"": ""}).items()
-        for one in read_set(name, open_in_directions(corpora, directions), corpora)
+        for one in read_set(name, open_in_directions(corpora, directions, templates=templates), corpora)
     ]
     if not arguments.reference:
         return sets
@@ -72,3 +80,15 @@ def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
         raise UserError("--reference is for one set in one direction. Name just that, with --data and the languages.")
     further = [(path, one) for path in arguments.reference for one in reference_streams(path, data.target_language)]
     return [sets[0]._replace(records=with_references(sets[0].records, further))]
+
+
+def _templates(arguments: SimpleNamespace, data: "DataConfig") -> tuple[str, str]:
+    from transformer.corpora.templates import is_frame
+
+    source = data.source_template if arguments.source_template is None else arguments.source_template
+    if source != data.source_template and is_frame(source):
+        raise UserError(
+            "A source template of {source} alone is part of the model, and only data.source_template sets it. "
+            "Name the column in its place, or leave --source_template out."
+        )
+    return source, data.target_template if arguments.target_template is None else arguments.target_template

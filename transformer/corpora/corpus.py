@@ -1,8 +1,10 @@
 """What a corpus name means."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,10 +16,11 @@ from transformer.corpora.download import SOURCES, Source, download
 from transformer.corpora.files import Reading, find_file, find_readings, of_sides, offer_near
 from transformer.corpora.formats.columns import require_columns
 from transformer.corpora.formats.headerless import named_directions
-from transformer.corpora.formats.huggingface import Dataset, read_dataset
+from transformer.corpora.formats.huggingface import Dataset, find_commit, read_dataset
 from transformer.corpora.formats.tfds import read_tfds
-from transformer.corpora.languages import AS_IT_STANDS, Lacking, Languages, Pair, Record, flag
+from transformer.corpora.languages import UNLABELLED, Lacking, Languages, Pair, Record, flag, is_language
 from transformer.corpora.names import listed_names, resolve_name, stated_languages, ways_to_split
+from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.corpora.text import File, explaining_damage, plain_name
 from transformer.corpora.toy import read_toy
 from transformer.errors import UserError
@@ -33,6 +36,7 @@ class Corpus:
     fingerprint: Callable[[], object]
     weight: float = 1.0
     is_synthetic: bool = False
+    revision: Callable[[], str] | None = None  # The commit of a dataset on the Hub.
 
     def as_written(self) -> Iterator[Pair]:
         return (example[:2] for example in self.examples())
@@ -49,9 +53,13 @@ def is_blank(pair: Sequence[str], has_source: bool) -> bool:
     return not pair[1].strip() or (has_source and not pair[0].strip())
 
 
-def open_corpora(names: str, languages: Languages, root: str = ".", source: str = "") -> list[Corpus]:
-    listed = require_names(names, root)
-    return [dataclasses.replace(open_corpus(name, languages, root, source), weight=weight) for name, weight in listed]
+def open_corpora(
+    names: str, languages: Languages, root: str = ".", source: str = "", templates: tuple[str, str] = NO_TEMPLATES
+) -> list[Corpus]:
+    return [
+        dataclasses.replace(open_corpus(name, languages, root, source, templates), weight=weight)
+        for name, weight in require_names(names, root)
+    ]
 
 
 def require_names(names: str, root: str) -> list[tuple[str, float]]:
@@ -60,18 +68,53 @@ def require_names(names: str, root: str) -> list[tuple[str, float]]:
     return listed
 
 
-def open_corpus(name: str, languages: Languages, root: str = ".", source: str = "") -> Corpus:
+def open_corpus(
+    name: str, languages: Languages, root: str = ".", source: str = "", templates: tuple[str, str] = NO_TEMPLATES
+) -> Corpus:
     """docs/data.md lists what a name may be. Files of `source` that `root` lacks are fetched when read."""
+    joining = Templates(*templates).for_reading(languages)
+    _require_usable(languages, joining)
+    if not any(joining):
+        return _open(name, languages, root, source)
+    corpus = _open(name, languages, root, source, joining if joining.columns else NO_TEMPLATES)
+
+    def around_the_sides() -> Iterator[Record]:
+        for text, *targets in corpus.examples():
+            first, *others = (joining.fill((text, target), {}) for target in targets)
+            yield *first, *(target for _, target in others)
+
+    examples = corpus.examples if joining.columns else around_the_sides
+    return dataclasses.replace(corpus, examples=examples, fingerprint=lambda: [corpus.fingerprint(), *joining])
+
+
+def _require_usable(languages: Languages, templates: Templates) -> None:
     if languages.source.casefold() == languages.target.casefold():
         raise UserError(f"The source and the target are both {languages.target!r}. Set {flag('target')}.")
+    if templates.source and not languages.source:
+        raise UserError(f"A source template needs a source. Set {flag('source')}, or use the target's template.")
+    for side, name in zip(SIDES, languages, strict=True):
+        if re.fullmatch(r"\w+( *[+,] *\w+)+", name) and not is_language(name):
+            template = " ".join(f"{{{column}}}" for column in re.findall(r"\w+", name))
+            raise UserError(
+                f"{flag(side)} names one language or column, not {name!r}. "
+                f"To join columns, write --{side}_template='{template}' (in a config, data.{side}_template)."
+            )
+
+
+def _open(name: str, languages: Languages, root: str, source: str, templates: Templates = NO_TEMPLATES) -> Corpus:
+    """`templates` are those that need a table's columns."""
     bare_name, stated = stated_languages(name, root)
+    if stated and templates.columns:
+        raise UserError(f"The templates say which columns of {bare_name} are read. Leave out #{stated}.")
     if stated:
         return _turned(name, bare_name, stated, languages, root)
     scheme, _, rest = name.partition(":")
+    if scheme == "hf":
+        return _of_dataset(name, Dataset.of(rest), languages, templates, root)
+    if templates.columns:
+        return _of_tables(name, languages, templates, root)
     if scheme == "tfds":
         return Corpus(name, languages, lambda: read_tfds(rest, languages), lambda: name)
-    if scheme == "hf":
-        return _of_dataset(name, Dataset.of(rest), languages, root)
     if scheme == "toy":
         pairs = read_toy(rest, languages)
         return Corpus(name, languages, lambda: pairs, lambda: hashlib.sha256(repr(pairs).encode()).hexdigest())
@@ -112,7 +155,7 @@ def _turned(name: str, bare_name: str, stated: Languages, languages: Languages, 
     source, target = require_columns(stated, languages, name)
     has_its_own = UserError(f"{bare_name} names its languages itself. Leave out #{stated}.")
     try:
-        corpus = open_corpus(bare_name, AS_IT_STANDS, root)
+        corpus = open_corpus(bare_name, UNLABELLED, root)
     except Lacking:
         raise has_its_own from None
 
@@ -122,19 +165,47 @@ def _turned(name: str, bare_name: str, stated: Languages, languages: Languages, 
         except Lacking:
             raise has_its_own from None
 
-    return Corpus(name, languages, examples, lambda: [corpus.fingerprint(), source, target])
+    return Corpus(name, languages, examples, lambda: [corpus.fingerprint(), source, target], revision=corpus.revision)
 
 
-def _of_dataset(name: str, dataset: Dataset, languages: Languages, root: str) -> Corpus:
+def _of_tables(name: str, languages: Languages, templates: Templates, root: str) -> Corpus:
+    readings = find_readings(resolve_name(name, root), languages)
+    if not (readings or name.startswith(("tfds:", "toy:")) or two_files(name, root)):
+        raise _not_found(name, languages, root)
+    if not (joins := [reading.join for reading in readings if reading.join]) or len(joins) < len(readings):
+        raise UserError(
+            f"The template has {{{templates.columns[0]}}}, but {name} is not a table, and has only {{source}} and "
+            "{target}. Name a table, or change the template."
+        )
+    return Corpus(
+        name, languages, lambda: (record for join in joins for record in join(templates)), lambda: _hashes(readings)
+    )
+
+
+def _of_the_hub(name: str, dataset: Dataset, languages: Languages, templates: Templates) -> Corpus:
+    """Every pass reads one commit. One that the name gives needs no network until then."""
+    found = functools.cache(functools.partial(find_commit, dataset))
+
+    def revision() -> str:
+        return dataset.commit or found()
+
+    def examples() -> Iterator[Pair]:
+        return read_dataset(dataset._replace(revision=found()), languages, templates)
+
+    return Corpus(name, languages, examples, lambda: [dataset[:3], revision()], revision=revision)
+
+
+def _of_dataset(name: str, dataset: Dataset, languages: Languages, templates: Templates, root: str) -> Corpus:
     folder = Path(resolve_name(dataset.name, root))
     if not folder.is_dir():
-        return Corpus(name, languages, lambda: read_dataset(dataset, languages), lambda: name)
+        return _of_the_hub(name, dataset.on_the_hub(), languages, templates)
+    local = dataset._replace(name=str(folder))
 
     def fingerprint() -> object:
         files = sorted(file for file in folder.rglob("*") if file.is_file() and ".git" not in file.parts)
         return [dataset.config, dataset.split, [_sha256(epath.Path(file)) for file in files]]
 
-    return Corpus(name, languages, lambda: read_dataset(dataset._replace(name=str(folder)), languages), fingerprint)
+    return Corpus(name, languages, lambda: read_dataset(local, languages, templates), fingerprint)
 
 
 def _not_found(name: str, languages: Languages, root: str) -> UserError:

@@ -8,21 +8,29 @@ import numpy as np
 
 from transformer.corpora.corpus import Corpus, is_blank, open_corpora, open_corpus, require_names, two_files
 from transformer.corpora.formats.headerless import named_languages
-from transformer.corpora.languages import AS_IT_STANDS, Lacking, Languages, Pair, Record, is_language
+from transformer.corpora.languages import UNLABELLED, Lacking, Languages, Pair, Record, is_language
 from transformer.corpora.layouts import USUAL_LAYOUTS, groups_among
+from transformer.corpora.templates import NO_TEMPLATES, Templates
 from transformer.errors import UserError
 
 
-def open_in_directions(names: str, directions: Sequence[Languages], root: str = ".", source: str = "") -> list[Corpus]:
+def open_in_directions(
+    names: str,
+    directions: Sequence[Languages],
+    root: str = ".",
+    source: str = "",
+    templates: tuple[str, str] = NO_TEMPLATES,
+) -> list[Corpus]:
     """Where only reading shows that a corpus lacks a direction, it is there and empty."""
     if len(directions) == 1:
-        return open_corpora(names, directions[0], root, source)
+        return open_corpora(names, directions[0], root, source, templates)
     corpora: list[Corpus] = []
     for name, weight in require_names(names, root):
-        opener = functools.partial(open_corpus, name + _stated_by_its_files(name, root), root=root, source=source)
-        as_it_stands = functools.cache(functools.partial(_first_pair, functools.partial(opener, AS_IT_STANDS)))
-        found = []
+        stated, found = name + _stated_by_its_files(name, root), []
         for languages in directions:
+            labelled = Templates(*templates).for_reading(languages)
+            opener = functools.partial(open_corpus, stated, root=root, source=source, templates=labelled)
+            as_it_stands = functools.cache(functools.partial(_first_pair, functools.partial(opener, UNLABELLED)))
             try:
                 found.append(_if_it_has_them(opener(languages), as_it_stands))
             except Lacking as error:

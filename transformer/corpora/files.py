@@ -19,20 +19,21 @@ from transformer.corpora.formats.workbook import read_workbook
 from transformer.corpora.languages import Lacking, Languages, Record, flag, is_language, lacking, means
 from transformer.corpora.layouts import LAYOUTS, USUAL_LAYOUTS, Group, groups_among, offer_two_files
 from transformer.corpora.pipes import rereadable
+from transformer.corpora.templates import NO_TEMPLATES, Templates
 from transformer.corpora.text import File, first_text, plain_name
 from transformer.errors import UserError
 
-READERS: dict[str, Callable[[File, Languages], Iterable[Record]]] = {
+_TABLES: dict[str, Callable[[File, Languages, Templates], Iterable[Record]]] = {
     ".csv": read_table,
     ".tsv": read_table,
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".parquet": read_parquet,
-    ".tmx": read_tmx,
     ".xlsx": read_workbook,
-    ".xml": read_wmt_xml,
 }
+_MARKUP: dict[str, Callable[[File, Languages], Iterable[Record]]] = {".tmx": read_tmx, ".xml": read_wmt_xml}
+READERS: dict[str, Callable[..., Iterable[Record]]] = {**_TABLES, **_MARKUP}
 _REMEDIES = {
     ".xls .ods .numbers": "Save it as .xlsx, CSV or TSV",
     ".doc .docx .pdf": "Save its table as CSV or TSV",
@@ -50,6 +51,7 @@ class Reading(NamedTuple):
 
     files: list[File]
     read: Callable[[], Iterable[Record]]
+    join: Callable[[Templates], Iterable[Record]] | None = None  # Only a table has columns to join.
 
 
 def find_readings(path: epath.Path, languages: Languages) -> list[Reading]:
@@ -102,17 +104,18 @@ def _of_file(file: File, neighbours: Callable[[], Sequence[File]], languages: La
             return reading
         offer = offer_two_files(twins, file.name, languages)
         raise UserError(f"{file}: this markup comes as two files, such as test-src.en.sgm and test-ref.de.sgm.{offer}")
-    if suffix not in READERS and not languages.source:
-        return Reading([file], functools.partial(read_one_sided, file))
+    if suffix in _MARKUP:
+        return Reading([file], functools.partial(_MARKUP[suffix], file, languages))
 
-    def read() -> Iterable[Record]:
+    def read(templates: Templates = NO_TEMPLATES) -> Iterable[Record]:
         try:
-            yield from READERS.get(suffix, read_table)(file, languages)
+            yield from _TABLES.get(suffix, read_table)(file, languages, templates)
         except OneColumn as error:
             alike = [one for one in neighbours() if plain_name(one).suffix == suffix or suffix not in READERS]
             raise UserError(f"{error}{offer_two_files(alike, file.name, languages)}") from None
 
-    return Reading([file], read)
+    is_plain_text = suffix not in READERS and not languages.source
+    return Reading([file], functools.partial(read_one_sided, file) if is_plain_text else read, read)
 
 
 def _of_prefix(files: Sequence[File], prefix: str, languages: Languages, place: object) -> Reading | None:

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import langcodes
-from langcodes.data_dicts import MACROLANGUAGES
 
-from transformer.console import warn_once
 from transformer.errors import UserError
 
 Pair = tuple[str, str]
@@ -16,6 +14,9 @@ Record = tuple[str, str, *tuple[str, ...]]  # A pair, and any further references
 
 # What a file calls its sides when it does not name their languages.
 ROLES = {"source": ("source", "src"), "target": ("target", "tgt", "trg")}
+_ALIASES = {"pob": "pt-br"}  # OPUS's own code.
+# The written standards that langcodes does not know as such. No other variety stands in for its whole language.
+_STANDARDS = {"nb": "no", "pbt": "ps", "quy": "qu", "fuv": "ff"}
 _CODE = re.compile(r"(?P<base>[a-z]{2,3}(?:-[a-z]{4})?)(?:-(?P<region>[a-z]{2}|\d{3}))?")
 _NAME = re.compile(r"[^\W\d]+(?:[-(),]+[^\W\d]+){0,2}\)?")
 
@@ -30,7 +31,12 @@ class Languages(NamedTuple):
         return "-".join(filter(None, self))
 
 
-AS_IT_STANDS = Languages("source", "target")  # Reads a corpus that names no languages, and no other.
+class Unlabelled(Languages):
+    """Asks for a corpus that names no languages, not even in a column beside `source` and `target`."""
+
+
+AS_IT_STANDS = Languages("source", "target")
+UNLABELLED = Unlabelled(*AS_IT_STANDS)
 
 
 class Lacking(UserError):
@@ -51,16 +57,15 @@ def flag(side: str) -> str:
 
 def find_label(wanted: str, labels: Sequence[str], place: object, side: str) -> int | None:
     """The index of the label that is `wanted`, or else of the nearest that means it: eng, en-US or English for en."""
-    name = _tidy(wanted)
-    matches = [index for index, label in enumerate(labels) if _tidy(label) == name]
+    for spelling in (str.strip, lambda label: label.strip().replace("_", "-"), _tidy):
+        if matches := [index for index, label in enumerate(labels) if spelling(label) == spelling(wanted)]:
+            break
     if not matches:
         distances = {index: _distance(label, wanted) for index, label in enumerate(labels) if means(label, wanted)}
         matches = [index for index, distance in distances.items() if distance == min(distances.values())]
     if len(matches) > 1:
         found = " and ".join(labels[index] for index in matches)
         raise UserError(f"{place}: {found} both match {wanted!r}. Name just one of them with {flag(side)}.")
-    if matches and _tag(labels[matches[0]]).usual != _tag(wanted).usual:
-        warn_once(f"For {wanted!r}, {labels[matches[0]]} is taken, which is only one variety of it.")
     return matches[0] if matches else None
 
 
@@ -68,10 +73,8 @@ def find_label(wanted: str, labels: Sequence[str], place: object, side: str) -> 
 def means(label: str, wanted: str) -> bool:
     """A script or a region serves a request for the whole language and the reverse, but not one for another."""
     have, want = _tag(label), _tag(wanted)
-    # Indonesian is a kind of Malay too, but nobody who asks for Malay wants it.
-    is_variety = MACROLANGUAGES.get(have.language) == want.language and (len(have.language) > 2 or want.usual == "no")
     details = [(have.script, want.script), (have.region, want.region)]
-    return (have.usual == want.usual or is_variety) and all(a == b or not (a and b) for a, b in details)
+    return want.usual in (have.usual, _STANDARDS.get(have.usual)) and all(a == b or not (a and b) for a, b in details)
 
 
 def language_code(label: str) -> str:
@@ -113,7 +116,7 @@ def _distance(label: str, wanted: str) -> tuple[bool, ...]:
 
 @functools.lru_cache(4096)
 def _tag(label: str) -> _Tag:
-    name = _tidy(label)
+    name = _ALIASES.get(_tidy(label), _tidy(label))
     found = None if any(name in roles for roles in ROLES.values()) else _by_code(name) or _by_name(name)
     if found is None or not found.language:
         return _Tag(name, name)

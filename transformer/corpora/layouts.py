@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from transformer.console import warn_once
 from transformer.corpora.archives import folder_of
 from transformer.corpora.formats.columns import find_columns
 from transformer.corpora.formats.headerless import is_named_backwards
 from transformer.corpora.languages import AS_IT_STANDS, ROLES, Languages, is_language, means
 from transformer.corpora.text import File, HeldFile, plain_name
+from transformer.errors import UserError
 
 _PARTS = {
     "PREFIX": r"(?P<prefix>.+?)",
@@ -50,7 +50,10 @@ class Group(NamedTuple):
                 return []  # Its files name languages too, and not both of ours.
             if any(is_named_backwards(name, languages) for name in (files[0], folder_of(files[0]))):
                 turned = Languages(*languages[::-1])
-                warn_once(f"{place} is read as {languages}. If it is {turned}, as its name says, add #{turned} to it.")
+                raise UserError(
+                    f"{place} is asked for as {languages}, but its name says {turned}. If {files[chosen[0]].name} is "
+                    f"in {turned.source}, add #{turned} to the corpus's name, and otherwise #{languages}."
+                )
         return [files[index] for index in chosen]
 
 

@@ -1,8 +1,10 @@
 """Validation and test text. Each named set is scored apart, and so is each of its directions."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from transformer.console import log
 from transformer.corpora.corpus import Corpus, is_blank
 from transformer.corpora.languages import Languages, Record
 from transformer.errors import UserError
@@ -15,10 +17,10 @@ class TextSet(NamedTuple):
 
 
 def read_set(name: str, corpora: Sequence[Corpus], place: str) -> list[TextSet]:
-    """One for each direction that has text. Every pair is kept, exactly as written."""
+    """One for each direction that has text. Every sentence is kept, exactly as written."""
     by_direction: dict[Languages, list[Record]] = {}
     for corpus in corpora:
-        by_direction.setdefault(corpus.languages, []).extend(corpus.examples())
+        by_direction.setdefault(corpus.languages, []).extend(_records(corpus))
     sets = [
         TextSet(name, languages, records)
         for languages, records in by_direction.items()
@@ -37,3 +39,24 @@ def with_references(records: Sequence[Record], references: Sequence[tuple[str, S
     targets = [example[1] for example in records]
     further = [lines for _, lines in references if list(lines) != targets]
     return [(*example, *others) for example, *others in zip(records, *further, strict=True)]
+
+
+def _records(corpus: Corpus) -> list[Record]:
+    """Test sets repeat a sentence now and then. Only where most sources come in runs are those their references."""
+    rows = list(corpus.examples())
+    runs = [list(run) for _, run in itertools.groupby(rows, key=lambda row: row[0].strip() or object())]
+    repeated = sum(len(run) > 1 for run in runs)
+    if not repeated:
+        return rows
+    sources = sum(bool(run[0][0].strip()) for run in runs)
+    found = f"{corpus.name}: {repeated:,} of its {sources:,} sources are on several rows in a run"
+    if 2 * repeated <= sources:
+        log.info(f"{found}. That is not most, so each of the {len(rows):,} rows is a sentence of its own.")
+        return rows
+    log.info(f"{found}, so the rows of a run are read as several references for one sentence.")
+    return [_merged(run) for run in runs]
+
+
+def _merged(run: list[Record]) -> Record:
+    first, *others = [target for row in run for target in row[1:] if target.strip()] or [""]
+    return run[0][0], first, *others

@@ -1,5 +1,6 @@
 """From a file, compressed or not, to lines of text."""
 
+import codecs
 import contextlib
 import dataclasses
 import io
@@ -15,6 +16,9 @@ from transformer.console import warn_once
 from transformer.errors import UserError, one_line
 
 MAX_LINE = 1_000_000  # Characters.
+MAX_BLANK_LINES = 2_000_000  # More than the empty rows that a spreadsheet can save.
+CHUNK = 1 << 16  # Characters.
+_BLANKS = ' \t\r\n,;|"'  # An empty row keeps its delimiters.
 _COMPRESSIONS = (".gz", ".bz2", ".xz")
 _DETECTION_BYTES = 200_000
 # Plain ASCII can look like these, and no corpus is saved in them.
@@ -75,12 +79,10 @@ def decode(stream: IO[bytes], name: object) -> IO[str]:
     # Only the head was seen, so "ascii" means UTF-8.
     encoding = "utf-8" if encoding in (None, "ascii") else encoding
     if not encoding.lower().startswith("utf"):
-        valid_start = head.decode(errors="replace").partition("\ufffd")[0]
-        line = 1 + (valid_start.count("\n") or valid_start.count("\r"))
-        warn_once(
-            f"{name}, line {line}: not valid UTF-8, so the whole file is read as {encoding}. "
-            "If letters look wrong, mend that line or save the file as UTF-8."
-        )
+        if _is_damaged_utf8(head):
+            encoding = "utf-8"  # So the bad line is refused. Any other encoding would garble the good ones.
+        else:
+            warn_once(f"{name} is not UTF-8, and is read as {encoding}. If letters look wrong, save it as UTF-8.")
     return io.TextIOWrapper(buffered, encoding, newline="\r" if b"\r" in head and b"\n" not in head else "\n")
 
 
@@ -100,7 +102,7 @@ def split_lines(text: IO[str], name: object) -> Iterator[str]:
     """Each line without its ending."""
     number = 0
     try:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 3), ""), 1):
+        for number, line in enumerate(_pieces(text, MAX_LINE + 3, name), 1):
             line = line.rstrip("\r\n") if len(line) <= MAX_LINE + 2 else line
             if len(line) > MAX_LINE:
                 raise UserError(f"{name}, line {number}: longer than {MAX_LINE:,} characters. Put one sentence a line.")
@@ -117,13 +119,33 @@ def read_chunks(file: File) -> Iterator[str]:
     with open_bytes(file) as stream:
         text = decode(stream, file)
         try:
-            while chunk := text.readline(1 << 16):
+            for chunk in _pieces(text, CHUNK, file):
                 lines += chunk.endswith("\n")
                 yield chunk
         except UnicodeDecodeError as error:
             raise _undecodable(error, file, lines) from None
 
 
+def _pieces(text: IO[str], size: int, name: object) -> Iterator[str]:
+    """Lines, cut at `size`. A small compressed file can hold more blank ones than anyone would wait for."""
+    blank = 0
+    for count, piece in enumerate(iter(lambda: text.readline(size), ""), 1):
+        if not piece.lstrip(_BLANKS):
+            blank += 1
+            if blank > MAX_BLANK_LINES and blank > 0.99 * count:
+                raise UserError(f"{name} has over {MAX_BLANK_LINES:,} blank lines, and little else. Take them out.")
+        yield piece
+
+
+def _is_damaged_utf8(head: bytes) -> bool:
+    """Text in an old encoding forms valid UTF-8 only by chance, and far less often than it fails to."""
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    invalid = text.count("\ufffd") - head.count("\ufffd".encode())
+    return 0 < invalid <= sum(not letter.isascii() for letter in text) - invalid
+
+
 def _undecodable(error: UnicodeDecodeError, name: object, lines_read: int) -> UserError:
     line = lines_read + 1 + error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-    return UserError(f"{name}, line {line}: not valid {error.encoding} ({error.reason}). Save the file as UTF-8.")
+    return UserError(
+        f"{name}, line {line}: not valid {error.encoding} ({error.reason}). Mend it, or save the file as UTF-8."
+    )

@@ -19,6 +19,8 @@ from transformer.errors import UserError
 
 SPLITS = ("valid", "test")
 Holdout = int  # So many source sentences.
+_OVERLAP = "source is in data.{}"
+_MOST_REFERENCES = 16  # A crawled corpus has thousands of targets for its commonest sources.
 
 
 class Splits:
@@ -46,6 +48,12 @@ class Splits:
         sets = {split: {name: of(one) for name, one in named.items()} for split, named in self._sets.items()}
         return [of(self.corpora), sets, config.directions, config.seed, config.drop_duplicates, config.drop_overlap]
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        """The commit of each dataset from the Hub, by the corpus's name."""
+        sets = [one for named in self._sets.values() for one in named.values() if not isinstance(one, Holdout)]
+        return {one.name: one.revision() for corpora in (self.corpora, *sets) for one in corpora if one.revision}
+
     @functools.cached_property
     def held_out(self) -> dict[str, list[TextSet]]:
         """The validation and test text."""
@@ -70,7 +78,9 @@ class Splits:
             for pair in corpus:
                 reason = "blank" if is_blank(pair, self._has_source) else None
                 if excluded and not reason:
-                    reason = excluded.get(self._source(pair)) or (excluded.get(pair[1].strip()) if both_sides else None)
+                    reason = excluded.get(self._source(pair)) or (
+                        excluded.get(_as_decoded(pair[1])) if both_sides else None
+                    )
                 if not reason and self.config.drop_duplicates:
                     digest = self._digest("\0".join((*corpus.languages, *pair)))
                     reason = "duplicate" if digest in seen else None
@@ -83,9 +93,14 @@ class Splits:
     def nothing_left(self, dropped: collections.Counter[str]) -> UserError:
         if not dropped:
             return UserError(f"data.train ({self.config.train}) is empty. Name a corpus that holds pairs.")
+        advice = "Check the corpus, the holdout's size, and data.max_length."
+        if overlap := [split for split in SPLITS if dropped.get(_OVERLAP.format(split))]:
+            advice = (
+                f"Give data.{overlap[0]} text that data.train lacks, or holdout:N. "
+                "To score a model on its own training text, set data.drop_overlap=false."
+            )
         return UserError(
-            f"No pair of data.train ({self.config.train}) is left to train on. Dropped: {describe(dropped)}. "
-            "Check the corpus, the holdout's size, and data.max_length."
+            f"No pair of data.train ({self.config.train}) is left to train on. Dropped: {describe(dropped)}. {advice}"
         )
 
     def _excluded(self, with_targets: bool) -> dict[str, str]:
@@ -96,8 +111,8 @@ class Splits:
                 is_holdout = isinstance(self._sets[split][name], Holdout)
                 if is_holdout or self.config.drop_overlap:
                     sentences = [self._source(one) for one in examples]
-                    sentences += [nfc(one[1]).strip() for one in examples if with_targets]
-                    excluded |= dict.fromkeys(sentences, "held out" if is_holdout else f"source is in data.{split}")
+                    sentences += [_as_decoded(text) for one in examples if with_targets for text in one[1:]]
+                    excluded |= dict.fromkeys(sentences, "held out" if is_holdout else _OVERLAP.format(split))
         return excluded
 
     def _hold_out(self, split: str, size: int, languages: Languages) -> list[Record]:
@@ -108,7 +123,11 @@ class Splits:
         for corpus in (one for one in self.corpora if one.languages == languages and not one.is_synthetic):
             for pair in progress_bar("Holding out", iter(corpus), unit=" pairs", unit_scale=True):
                 rank = sign * int.from_bytes(self._digest(self._source(pair)))
-                if rank in chosen or is_blank(pair, self._has_source) or (len(heap) == size and rank < heap[0]):
+                if is_blank(pair, self._has_source) or (len(heap) == size and rank < heap[0]):
+                    continue
+                if record := chosen.get(rank):
+                    if self._has_source and pair[1] not in record[1:] and len(record) <= _MOST_REFERENCES:
+                        chosen[rank] = (*record, pair[1])
                     continue
                 chosen[rank] = pair
                 heapq.heappush(heap, rank)
@@ -122,13 +141,15 @@ class Splits:
         return list(chosen.values())
 
     def _source(self, pair: Sequence[str]) -> str:
-        return nfc(pair[0] or pair[1]).strip()
+        return _as_decoded(pair[0] if self._has_source else pair[1])
 
     def _digest(self, text: str) -> bytes:
         return hashlib.blake2b(text.encode(), digest_size=8, salt=self.config.seed.to_bytes(4)).digest()
 
     def _open(self, names: str) -> list[Corpus]:
-        return open_in_directions(names, self.directions, self.config.root, self.config.download)
+        config = self.config
+        templates = config.source_template, config.target_template
+        return open_in_directions(names, self.directions, config.root, config.download, templates)
 
     def _open_sets(self, split: str) -> dict[str, list[Corpus] | Holdout]:
         sets: dict[str, list[Corpus] | Holdout] = {}
@@ -142,6 +163,11 @@ class Splits:
             else:
                 sets[name] = int(corpora.removeprefix("holdout:"))
         return sets
+
+
+def _as_decoded(text: str) -> str:
+    """Sentences that differ only in spacing or in how their accents are encoded are one to the model."""
+    return " ".join(nfc(text).split())
 
 
 def describe(dropped: dict[str, int]) -> str:

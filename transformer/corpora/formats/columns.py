@@ -3,23 +3,38 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from transformer.corpora.languages import ROLES, Languages, find_label, lacking, means
+from transformer.corpora.languages import ROLES, Languages, find_label, is_language, lacking, means
 
 Columns = tuple[int | None, int]
+
+# What tables call their sides: by role, as Simple Transformers does, and as Alpaca does.
+_KNOWN_NAMES = (
+    ROLES,
+    {"source": ("input_text",), "target": ("target_text",)},
+    {"source": ("instruction",), "target": ("output",)},
+)
 
 
 def find_columns(names: Sequence[str], languages: Languages, place: object) -> Columns | None:
     """Both by language, or else both by their roles. One-sided text has no source column."""
     if languages.source:
-        by_role = itertools.product(ROLES["source"], ROLES["target"])
+        candidates = [_stand_ins(names, languages, side) for side in ROLES]
+        by_role = [pair for sides in zip(*candidates, strict=True) for pair in itertools.product(*sides)]
     else:
-        by_role = itertools.product([""], ["target", "text", *ROLES["target"]])
+        by_role = [("", name) for name in ("target", "text", *ROLES["target"])]
     for source_name, target_name in (languages, *by_role):
         source = _find(source_name, target_name, names, place, "source")
         target = _find(target_name, source_name, names, place, "target")
         if target is not None and source != target and (source is not None or not source_name):
             return source, target
     return None
+
+
+def find_side(names: Sequence[str], languages: Languages, side: str, place: object) -> int | None:
+    """One side alone, where a template makes the other."""
+    candidates = (getattr(languages, side), *(name for known in _KNOWN_NAMES for name in known[side]))
+    found = (_find(name, "", names, place, side) for name in candidates)
+    return next((index for index in found if index is not None), None)
 
 
 def require_columns(names: Sequence[str], languages: Languages, place: object) -> Columns:
@@ -39,6 +54,13 @@ def has_own_id(names: Iterable[str]) -> bool:
 
 def without_id(names: Iterable[str]) -> tuple[str, ...]:
     return tuple("" if name.strip().lower() == "id" else name for name in names)
+
+
+def _stand_ins(names: Sequence[str], languages: Languages, side: str) -> list[Sequence[str]]:
+    """The known names for a side, unless a column was asked for by its own name, such as original_target."""
+    wanted = getattr(languages, side)
+    is_column = len(wanted) > 3 and not is_language(wanted) and any(means(name, wanted) for name in names)
+    return [[wanted] if is_column else known[side] for known in _KNOWN_NAMES]
 
 
 def _find(wanted: str, other: str, names: Sequence[str], place: object, side: str) -> int | None:

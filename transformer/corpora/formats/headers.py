@@ -5,21 +5,28 @@ import re
 from transformer.console import warn_once
 from transformer.corpora.formats.columns import Columns, find_columns
 from transformer.corpora.formats.rows import CODE, Row, code_columns, column, is_text
+from transformer.corpora.formats.selection import find_field
 from transformer.corpora.languages import ROLES, Languages, is_language, means
+from transformer.corpora.templates import Templates
 
 _MOST_TITLE_ROWS = 10
 _OF_ROW_NUMBERS = ("id", "no")  # Or Indonesian and Norwegian.
 
 
-def find_header(rows: list[Row], languages: Languages, place: object) -> tuple[int, Columns] | None:
-    """Among rows with text: the index of the one that names our columns, and those."""
+def find_header(rows: list[Row], languages: Languages, templates: Templates, place: object) -> int | None:
+    """Among rows with text: the index of the one that names our columns."""
+    if named := [name for name in templates.columns if not name.isdecimal()]:
+        counts = [sum(find_field(name, row[1]) is not None for name in named) for row in rows[: _MOST_TITLE_ROWS + 1]]
+        return counts.index(max(counts)) if any(counts) else None
     codes = code_columns(rows, languages)
     title_rows = 0 if languages.target.isdecimal() else _MOST_TITLE_ROWS
     for index, (number, _) in enumerate(rows[: title_rows + 1]):
         columns = find_columns(names_in(rows[index:]), languages, f"{place}, line {number}")
         if columns and columns[1] not in codes and not _is_among_pairs(rows[: index + 1], columns):
-            return index, columns
-    return None
+            return index
+    # A template may number one side's columns, and leave the header to name only the other's.
+    sides = [side for side in languages if side and not side.isdecimal() and templates.columns and rows and not codes]
+    return 0 if any(find_field(side, rows[0][1]) is not None for side in sides) else None
 
 
 def names_in(rows: list[Row]) -> list[str]:
@@ -42,7 +49,7 @@ def is_header(names: list[str], languages: Languages) -> bool:
     return is_partly_ours or len(set(codes)) >= 2 or (all(mentions) and mentions[0] != mentions[1])
 
 
-def warn_of_a_wide_title(rows: list[Row], columns: Columns, place: object) -> None:
+def warn_of_a_wide_title(rows: list[Row], columns: tuple[int | None, int | None], place: object) -> None:
     if _could_be_a_pair(rows, columns):
         warn_once(
             f"{place}: line {rows[-1][0]} is read as the header, and the rows above it are skipped as a title. "
@@ -59,7 +66,7 @@ def _is_among_pairs(rows: list[Row], columns: Columns) -> bool:
     return has_sentences or (len(above) >= 3 and not any(re.search(r"\d", "".join(pair)) for pair in above))
 
 
-def _could_be_a_pair(rows: list[Row], columns: Columns) -> bool:
+def _could_be_a_pair(rows: list[Row], columns: tuple[int | None, int | None]) -> bool:
     """The last row could, if it is words in the usual order, straight below full rows that have no labels."""
     *above, (number, names) = rows
     if not above or columns != (0, 1) or CODE.fullmatch(names[1].strip()) or above[-1][0] < number - 1:

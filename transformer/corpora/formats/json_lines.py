@@ -1,88 +1,124 @@
-"""JSON Lines, or one JSON array: flat records, or with Hugging Face's `translation` field."""
+"""JSON records: flat, with Hugging Face's `translation` field, in lists or under their ids."""
 
 import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from transformer.corpora.formats.columns import find_columns, has_own_id, require_columns, without_id
-from transformer.corpora.languages import Languages, Pair, find_label, means
-from transformer.corpora.text import File, read_chunks, read_lines
+from transformer.corpora.formats.columns import find_columns, find_side, has_own_id, without_id
+from transformer.corpora.formats.json_values import read_values
+from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
+from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, require_field, select
+from transformer.corpora.languages import Lacking, Languages, Pair, means
+from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
+from transformer.corpora.text import File
 from transformer.errors import UserError
 
-MAX_NESTING = 100
-# Numbers stay as they are written: 1.50 is a sentence.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]')
+Fields = dict[str, Any]
+
+_MOST_COLUMNS = 1000  # More keys than these are ids, which would be slow to match with languages.
+_TURN_KEYS = ({"role", "content"}, {"from", "value"})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_json(file: File, languages: Languages) -> Iterator[Pair]:
-    """A record that lacks a language has a blank side, unless every record does."""
-    keys_for = functools.lru_cache(256)(lambda names: find_columns(names, languages, file))
-    seen: set[str] = set()
-    has_pair = False
+def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLATES) -> Iterator[Pair]:
+    """A record that lacks a column is blank there, unless every record does."""
+
+    def records() -> Iterator[tuple[str, Fields]]:
+        for place, value in read_values(file):
+            if not isinstance(value, dict):
+                raise UserError(f'{file}, {place}: expected an object such as {{"{languages.target}": "..."}}.')
+            yield from ((place, record) for record in _records_in(value, languages, templates, file))
+
     # Decided for the whole file, or a record that lacks its Indonesian would give its id instead.
-    skips_id = any(means(side, "id") for side in languages) and any(
-        has_own_id(record) for _, record in _flat_records(file, languages)
-    )
-    for place, record in _flat_records(file, languages):
-        names, values = without_id(record) if skips_id else tuple(record), list(record.values())
-        if columns := keys_for(names):
-            has_pair = True
-            source, target = columns
-            yield "" if source is None else _text(values[source], file, place), _text(values[target], file, place)
-        else:
-            seen.update(() if has_pair else names)
-            found = (find_label(side, names, file, "source") if side else None for side in languages)
-            source_text, target_text = ("" if key is None else _text(values[key], file, place) for key in found)
-            yield source_text, target_text
-    if seen and not has_pair:
-        require_columns(sorted(seen), languages, file)
+    skips_id = any(means(side, "id") for side in languages) and any(has_own_id(record) for _, record in records())
+    if templates.columns:
+        _require_fields(records(), templates, file)
+
+    @functools.lru_cache(256)
+    def selection_for(keys: tuple[str, ...]) -> tuple[Selection, list[int], bool]:
+        """With the columns that it reads, and whether the record has both sides."""
+        names = [*(without_id(keys) if skips_id else keys)]
+        names += [name for name in templates.columns if find_field(name, names) is None]
+        try:
+            selection, is_whole = select(names, languages, templates, file), True
+        except Lacking:
+            source, target = (
+                find_side(names, languages, side, file) if getattr(languages, side) else None for side in SIDES
+            )
+            selection, is_whole = Selection(source, target if target != source else None), False
+        return selection, selection.columns, is_whole
+
+    def rows() -> Iterator[tuple[Selection, dict[int, str]]]:
+        stream, seen, has_pair = records(), set[str](), False
+        sample = list(itertools.islice(stream, SAMPLE_ROWS))
+        whole = [(one, selection_for(tuple(one))[1]) for _, one in sample if selection_for(tuple(one))[2]]
+        note_unread(_unread(whole), file)
+        for place, record in itertools.chain(sample, stream):
+            selection, columns, is_whole = selection_for(tuple(record))
+            if not (has_pair := has_pair or is_whole):
+                seen.update(without_id(record) if skips_id else record)
+            values = dict(enumerate(record.values()))
+            yield selection, {index: _text(values.get(index), file, place) for index in columns}
+        if seen and not has_pair:
+            select(sorted(seen), languages, templates, file)
+
+    yield from pairs_of(rows(), languages, file)
 
 
-def _flat_records(file: File, languages: Languages) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A document with a list of records, such as a dialogue's turns, stands for those unless it is a pair itself."""
-    for place, record in _records(file):
-        if not isinstance(record, dict):
-            raise UserError(f'{file}, {place}: expected an object such as {{"{languages.target}": "..."}}.')
-        record = _flatten(record)
-        lists = [one for one in record.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
-        is_document = len(lists) == 1 and not find_columns(list(record), languages, file)
-        yield from ((place, _flatten(one)) for one in (lists[0] if is_document else [record]) if isinstance(one, dict))
+def _records_in(value: Fields, languages: Languages, templates: Templates, file: File) -> Iterator[Fields]:
+    """What is not a record itself may hold them: in one list, as a dialogue its turns, or each under its id."""
+    record = _flatten(value, templates)
+    lists = [one for one in record.values() if isinstance(one, list) and one and isinstance(one[0], dict)]
+    is_keyed = record and all(isinstance(one, dict) for one in record.values())
+    inner = lists[0] if len(lists) == 1 else list(record.values()) if is_keyed else []
+    if not inner or _has_our_columns(list(record)[:_MOST_COLUMNS], languages, templates, file):
+        yield record
+    elif any(inner[0].keys() >= keys for keys in _TURN_KEYS):
+        raise UserError(
+            f"{file} holds conversations, and only pairs can be read. "
+            'Save each prompt and its reply as a record such as {"source": "...", "target": "..."}.'
+        )
+    else:
+        for one in inner:
+            yield from _records_in(one, languages, templates, file) if isinstance(one, dict) else ()
 
 
-def _flatten(record: dict[str, Any]) -> dict[str, Any]:
-    for key, value in record.items():
-        if key.lower() == "translation" and isinstance(value, dict):
-            return value
+def _has_our_columns(names: list[str], languages: Languages, templates: Templates, file: File) -> bool:
+    named = [name for name in templates.columns if not name.isdecimal()]
+    return any(find_field(name, names) is not None for name in named) or bool(find_columns(names, languages, file))
+
+
+def _flatten(record: Fields, templates: Templates) -> Fields:
+    """Beside `translation`, a field is read only for a template, since "id" there is not Indonesian."""
+    for key, inner in record.items():
+        if key.lower() == "translation" and isinstance(inner, dict):
+            return {name: one for name, one in record.items() if name in templates.columns} | inner
     return record
 
 
-def _records(file: File) -> Iterator[tuple[str, Any]]:
-    first = next(filter(str.strip, read_chunks(file)), "").lstrip("\ufeff").strip()
-    if first.startswith("[") or first == "{":
-        document = _parse("".join(read_chunks(file)).lstrip("\ufeff"), file, 1)
-        records = document if isinstance(document, list) else [document]
-        return ((f"record {number}", record) for number, record in enumerate(records, 1))
-    lines = enumerate(read_lines(file), 1)
-    return (
-        (f"line {number}", _parse(line.removeprefix("\ufeff"), file, number)) for number, line in lines if line.strip()
-    )
+def _require_fields(records: Iterator[tuple[str, Fields]], templates: Templates, file: File) -> None:
+    """Before any pair is made, since a misspelt name would pass for a blank column."""
+    keys: dict[str, None] = {}
+    for _, record in records:
+        if not keys.keys() >= record.keys():
+            keys |= dict.fromkeys(record)
+            if all(find_field(name, list(keys)) is not None for name in templates.columns):
+                return
+    for name in templates.columns:
+        require_field(name, list(keys), file)
 
 
-def _parse(text: str, file: File, line: int) -> Any:
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        steps = ((token[0] in "[{") - (token[0] in "]}") for token in _STRING_OR_BRACKET.finditer(text))
-        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
-            raise UserError(f"{file}, line {line}: nested more than {MAX_NESTING} deep. A record needs two levels.")
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        place = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{file}, {place}: not valid JSON ({error.msg}).") from None
+def _unread(records: Sequence[tuple[Fields, list[int]]]) -> list[str]:
+    """The keys that hold text, apart from the columns that are read in each record."""
+    cells: dict[str, list[str]] = {}
+    for record, columns in records:
+        for index, (key, value) in enumerate(record.items()):
+            if index not in columns and isinstance(value, str):
+                cells.setdefault(key, []).append(value)
+    return [key for key, values in cells.items() if is_text(values)]
 
 
 def _text(value: Any, file: File, place: str) -> str:

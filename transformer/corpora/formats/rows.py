@@ -11,6 +11,7 @@ from transformer.errors import UserError
 
 Row = tuple[int, list[str]]
 
+SAMPLE_ROWS = 200
 BARS = "|||"  # Word aligners' delimiter, with spaces around it.
 _CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\n]*+)'
 _SPREADSHEET_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
@@ -26,6 +27,7 @@ _NOT_TEXT = re.compile(
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _LONGEST_NOT_TEXT = 500
+_ONE_WORD = re.compile(r"\S{0,29}[^\s.!?。！？।]")
 
 
 def has_text(row: Row) -> bool:
@@ -97,6 +99,13 @@ def is_text(cells: Sequence[str]) -> bool:
 def is_category(cells: Sequence[str]) -> bool:
     """A few short words, again and again."""
     return all(re.fullmatch(r"[!-~]{0,12}", cell) for cell in cells) and len(set(cells)) < 0.75 * len(cells)
+
+
+def is_label(cells: Sequence[str]) -> bool:
+    """Single words, or a few phrases again and again, and so hardly sentences."""
+    cells = [cell for cell in cells if cell]
+    is_repeated = len(cells) > 1 and len(set(cells)) <= max(1, len(cells) / 10)
+    return is_repeated or sum(bool(_ONE_WORD.fullmatch(cell)) for cell in cells) >= 0.9 * len(cells)
 
 
 def code_columns(rows: Sequence[Row], languages: Languages) -> list[int]:

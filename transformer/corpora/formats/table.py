@@ -3,16 +3,26 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from transformer.console import warn_once
-from transformer.corpora.formats.columns import require_columns
 from transformer.corpora.formats.headerless import Layout, lay_out
 from transformer.corpora.formats.headers import find_header, names_in, warn_of_a_wide_title
-from transformer.corpora.formats.rows import BARS, Row, has_text, is_quoted_tsv, plain_rows, quoted_rows, usual_width
-from transformer.corpora.languages import Languages, Pair, lacking, means
+from transformer.corpora.formats.rows import (
+    BARS,
+    SAMPLE_ROWS,
+    Row,
+    column,
+    has_text,
+    is_quoted_tsv,
+    is_text,
+    plain_rows,
+    quoted_rows,
+    usual_width,
+)
+from transformer.corpora.formats.selection import Selection, note_unread, pairs_of, require_field, select
+from transformer.corpora.languages import Languages, Pair
+from transformer.corpora.templates import NO_TEMPLATES, Templates
 from transformer.corpora.text import File, plain_name, read_lines
 from transformer.errors import UserError
 
-SAMPLE_ROWS = 200
 # Rarest in prose first, which settles a tie.
 _DELIMITERS = ("\t", BARS, "|", ";", ",")
 
@@ -21,37 +31,45 @@ class OneColumn(UserError):
     """It may be one side of a corpus."""
 
 
-def read_table(file: File, languages: Languages) -> Iterator[Pair]:
-    delimiter = _choose_delimiter(file, languages)
+def read_table(file: File, languages: Languages, templates: Templates = NO_TEMPLATES) -> Iterator[Pair]:
+    delimiter = _choose_delimiter(file, languages, templates)
     if delimiter == BARS or (delimiter == "\t" and not is_quoted_tsv(_lines(file))):
         rows = plain_rows(_lines(file), delimiter)
     else:
         rows = quoted_rows(_lines(file), delimiter, file)
-    yield from pairs_in(filter(has_text, rows), languages, file, delimiter)
+    yield from pairs_in(filter(has_text, rows), languages, templates, file, delimiter)
 
 
-def pairs_in(rows: Iterator[Row], languages: Languages, place: object, delimiter: str = "") -> Iterator[Pair]:
+def pairs_in(
+    rows: Iterator[Row], languages: Languages, templates: Templates, place: object, delimiter: str = ""
+) -> Iterator[Pair]:
     if not (sample := list(itertools.islice(rows, SAMPLE_ROWS))):
         return
-    if found := find_header(sample, languages, place):
-        index, columns = found
-        warn_of_a_wide_title(sample[: index + 1], columns, place)
+    if (index := find_header(sample, languages, templates, place)) is not None:
         header, names = sample[index][1], names_in(sample[index:])
-        layout = Layout(index + 1, len(header), columns)
+        usable = [cell if cell.strip() in templates.columns else name for cell, name in zip(header, names, strict=True)]
+        layout = Layout(index + 1, len(header), select(usable, languages, templates, place))
+        warn_of_a_wide_title(sample[: index + 1], layout.selection[:2], place)
     else:
-        header, names, layout = [], [], lay_out(sample, languages, place)
-    cells = _evened(itertools.chain(sample[layout.start :], rows), layout.width, place, delimiter)
-    if layout.codes:
-        yield from _by_their_codes(cells, layout, languages, place)
-        return
-    (source, target), words = layout.columns, _names(header)
-    for row in cells:
-        # Tables joined end to end repeat their header, and not always in one order.
-        if words and row[target].strip().casefold() in words and _names(row) == words:
-            usable = [cell if _names([cell]) <= _names(names) else "" for cell in row]
-            source, target = require_columns(usable, languages, place)
-        else:
-            yield "" if source is None else row[source], row[target]
+        first_row = next(cells for _, cells in sample if len(cells) == usual_width(sample))
+        for name in templates.columns:
+            require_field(name, first_row, place)
+        header, usable, layout = [], [], lay_out(sample, languages, templates, place)
+    labels, body = header or [str(n + 1) for n in range(layout.width)], sample[layout.start :]
+    read = layout.selection.columns
+    note_unread((label for n, label in enumerate(labels) if n not in read and is_text(column(body, n))), place)
+
+    def selected() -> Iterator[tuple[Selection, list[str]]]:
+        selection, words = layout.selection, _names(header)
+        for row in _evened(itertools.chain(body, rows), layout.width, place, delimiter):
+            # Tables joined end to end repeat their header, and not always in one order.
+            if words and row[read[0]].strip().casefold() in words and _names(row) == words:
+                again = [cell if _names([cell]) <= _names(usable) else "" for cell in row]
+                selection = select(again, languages, templates, place)
+            else:
+                yield selection, row
+
+    yield from pairs_of(selected(), languages, place)
 
 
 def _lines(file: File) -> Iterator[str]:
@@ -73,29 +91,7 @@ def _evened(rows: Iterable[Row], width: int, place: object, delimiter: str) -> I
         yield cells + [""] * (width - len(cells))
 
 
-def _by_their_codes(rows: Iterable[list[str]], layout: Layout, languages: Languages, place: object) -> Iterator[Pair]:
-    """Each row names its own two languages."""
-    seen, kept, skipped = set[str](), 0, 0
-    for row in rows:
-        codes, texts = ([row[column] for column in columns] for columns in (layout.codes, layout.texts))
-        seen.update(codes)
-        for source, target in ((0, 1), (1, 0)):
-            if means(codes[target], languages.target) and (
-                not languages.source or means(codes[source], languages.source)
-            ):
-                kept += 1
-                yield texts[source] if languages.source else "", texts[target]
-                break
-        else:
-            skipped += 1
-    if not kept:
-        require_columns(sorted(seen), languages, place)
-        raise lacking(place, "target", str(languages), seen)
-    if skipped:
-        warn_once(f"{place}: {skipped:,} rows are in other languages than {languages}, and are skipped.")
-
-
-def _choose_delimiter(file: File, languages: Languages) -> str:
+def _choose_delimiter(file: File, languages: Languages, templates: Templates) -> str:
     """The one that reveals a header, or else the one that splits the rows most like a table."""
     lines = list(itertools.islice(filter(str.strip, _lines(file)), SAMPLE_ROWS))
     is_declared_table = plain_name(file).suffix in (".csv", ".tsv")
@@ -106,9 +102,9 @@ def _choose_delimiter(file: File, languages: Languages) -> str:
             rows, parses = list(parsed), True
         except UserError:
             rows, parses = list(plain_rows(lines, delimiter)), False
-        if find_header(list(filter(has_text, rows)), languages, file):
-            return (4,)
         width = usual_width(rows)
+        if find_header(list(filter(has_text, rows)), languages, templates, file) is not None:
+            return (4,)
         if width > 1 and delimiter in ("\t", BARS):
             return (3 if delimiter == "\t" else 2,)
         # Prose has commas too, so without a header only a file that calls itself a table may be split at them.
