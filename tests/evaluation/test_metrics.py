@@ -195,9 +195,10 @@ def test_printing_says_what_the_perplexity_leaves_out_and_copes_with_missing_sco
     chinese = {"sentences": 2, "loss": None, "perplexity": None, "unknown_sentences": 2, "bleu": 5.0}
     print_scores(german)
     assert "leaves out" not in capsys.readouterr().out
-    print_scores(chinese)
+    print_scores(chinese | {"long_sentences": 1})
     out = capsys.readouterr().out
     assert "leaves out 2 targets that the vocabulary cannot spell" in out and "None" not in out
+    assert "leaves out 1 target that the model has too few positions for" in out
     print_scores({"sets": {"zh": chinese, "de": german}})
     note, header, *rows = capsys.readouterr().out.splitlines()
     assert "2 targets of zh" in note and "paper_bleu" in header

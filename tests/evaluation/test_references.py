@@ -31,6 +31,7 @@ def command(tmp_path):
     [
         ("r.tsv", table("{0}\t{1}"), ""),
         ("r.tsv", table("{0}\t{1}"), "de"),
+        ("r.tsv", table("{0};{1}"), ""),
         ("r.txt", table("{0}\t{1}"), ""),
         ("r.tsv", table("{1}\t{0}"), "1"),
         ("r.tsv", table("{2}\t{0}\t{1}"), ""),

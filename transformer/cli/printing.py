@@ -24,6 +24,10 @@ _LABELS = {
     "wer": "WER (lower is better)",
     "exact_match": "exact_match",
 }
+_LEFT_OUT = {
+    "unknown_sentences": "the vocabulary cannot spell",
+    "long_sentences": "the model has too few positions for",
+}
 
 
 def print_json(value: Any) -> None:
@@ -43,13 +47,19 @@ def print_scores(scores: dict[str, Any], as_json: bool = False) -> None:
         return
     subsets = dict(subsets_of(scores))
     for name, subset in (subsets or {"": scores}).items():
-        if (count := subset.get("unknown_sentences")) and "directions" not in subset:
-            targets = f"{count:,} target{'s' * (count > 1)}{name and f' of {name}'}"
-            print(f"The perplexity leaves out {targets} that the vocabulary cannot spell.")
+        if "directions" not in subset:
+            _print_what_is_left_out(subset, name)
     if subsets:
         _print_side_by_side(subsets if "sets" in scores else subsets | {"": scores}, labels)
     else:
         print(*(f"{label:<32}  {_shown(scores, key)}" for key, label in labels.items() if key in scores), sep="\n")
+
+
+def _print_what_is_left_out(scores: dict[str, Any], subset: str) -> None:
+    for key, cause in _LEFT_OUT.items():
+        if count := scores.get(key):
+            targets = f"{count:,} target{'s' * (count > 1)}{subset and f' of {subset}'}"
+            print(f"The perplexity leaves out {targets} that {cause}.")
 
 
 def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, str]) -> None:

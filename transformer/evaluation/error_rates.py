@@ -27,7 +27,7 @@ def error_rate(name: str) -> OfCorpus:
     align = jiwer.process_words if name == "wer" else jiwer.process_characters
 
     def edits_and_length(given: str, right: str) -> tuple[int, int]:
-        found = align(*(nfc(text).replace("\n", " ") for text in (right, given)))
+        found = align(nfc(right).replace("\n", " "), nfc(given).replace("\n", " "))
         missed = found.substitutions + found.deletions
         return missed + found.insertions, missed + found.hits
 

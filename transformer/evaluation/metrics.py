@@ -1,7 +1,7 @@
 """Each metric by its name."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
         return _own(name)
     if name in ROUGE:
         return rouge(name)
-    return {
+    makers: dict[str, Callable[[], Scorer]] = {
         "bleu": lambda: sacre.bleu(tokenize),
         "paper_bleu": lambda: sacre.paper_bleu(language),
         "token_bleu": sacre.token_bleu,
@@ -29,7 +29,8 @@ def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
         "exact_match": exact_match,
         "wer": lambda: error_rate("wer"),
         "cer": lambda: error_rate("cer"),
-    }[name]()
+    }
+    return makers[name]()
 
 
 def _own(name: str) -> OfSentences:

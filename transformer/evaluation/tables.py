@@ -14,13 +14,12 @@ _SAMPLE_LINES = 200
 
 
 def is_table(file: File) -> bool:
-    """By its name, or by a tab between two texts in every line. A TSV of one column is plain text."""
-    suffix = plain_name(file).suffix
-    if suffix in READERS.keys() - {".tsv", ".xml"}:
+    """By its name, or by a tab between two texts in every line."""
+    if plain_name(file).suffix in READERS.keys() - {".xml"}:
         return True
     lines = itertools.islice(filter(None, map(str.strip, read_lines(file))), _SAMPLE_LINES)
     has_tab = ["\t" in line for line in lines]
-    return any(has_tab) if suffix == ".tsv" else len(has_tab) > 1 and all(has_tab)
+    return len(has_tab) > 1 and all(has_tab)
 
 
 def targets_in(file: File, language: str) -> list[str]:
@@ -38,9 +37,7 @@ def targets_in(file: File, language: str) -> list[str]:
                     "Give its name, or its number in a table with no header, with --target_language."
                 ) from None
     if targets:
-        log.info(
-            f"{file} is a table. Its first reference is {targets[0][:60]!r}; --target_language chooses the column."
-        )
+        log.info(f"{file} is a table. Its first reference is {targets[0][:60]!r}. --target_language picks the column.")
     return targets
 
 
