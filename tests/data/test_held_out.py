@@ -67,6 +67,10 @@ def test_only_where_most_sources_come_in_runs_are_those_references(splits, capsy
     assert said in capsys.readouterr().err
 
 
+def test_a_pair_that_is_only_repeated_stays_several_sentences(splits):
+    assert splits({"a.tsv": RUNS, "b.tsv": RUNS[:1] * 3}, test="b.tsv").held_out["test"][0].records == RUNS[:1] * 3
+
+
 def test_lines_of_one_sided_text_are_never_references(tmp_path):
     (tmp_path / "a.txt").write_text("One\nOne\nTwo\n")
     (text,) = read_set("", open_corpora(str(tmp_path / "a.txt"), Languages("", "en")), "")
@@ -130,3 +134,20 @@ def test_a_named_commit_needs_no_network_and_no_other_is_read_for_it(splits, hub
     hub.commit = "b" * 40
     with pytest.raises(UserError, match=r"is of b+, not a+"):
         trained_on(splits({}, train=name))
+
+
+@pytest.mark.slow
+def test_with_no_network_the_librarys_own_copy_gives_the_commit(splits, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "copies")
+    (tmp_path / "sea").mkdir()
+    (tmp_path / "sea/train.csv").write_text("en,de\nLow tide.,Ebbe.\n")
+    datasets.load_dataset(str(tmp_path / "sea"))
+    (copy,) = (file.parent for file in tmp_path.glob("copies/sea/*/*/*/dataset_info.json"))
+    copy.rename(copy.with_name("a" * 40))
+    (tmp_path / "copies/sea").rename(tmp_path / "copies/us___sea")
+    offline = splits({}, train="hf:us/sea:train")
+    assert (offline.revisions, trained_on(offline)[0]) == ({"hf:us/sea:train": "a" * 40}, RUNS[:1])

@@ -81,7 +81,7 @@ def open_corpus(
     def around_the_sides() -> Iterator[Record]:
         for text, *targets in corpus.examples():
             first, *others = (joining.fill((text, target), {}) for target in targets)
-            yield *first, *(target for _, target in others)
+            yield first[0], first[1], *[target for _, target in others]
 
     examples = corpus.examples if joining.columns else around_the_sides
     return dataclasses.replace(corpus, examples=examples, fingerprint=lambda: [corpus.fingerprint(), *joining])

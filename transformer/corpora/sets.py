@@ -45,15 +45,15 @@ def _records(corpus: Corpus) -> list[Record]:
     """Test sets repeat a sentence now and then. Only where most sources come in runs are those their references."""
     rows = list(corpus.examples())
     runs = [list(run) for _, run in itertools.groupby(rows, key=lambda row: row[0].strip() or object())]
-    repeated = sum(len(run) > 1 for run in runs)
+    repeated = sum(len({row[1] for row in run}) > 1 for run in runs)
     if not repeated:
         return rows
     sources = sum(bool(run[0][0].strip()) for run in runs)
-    found = f"{corpus.name}: {repeated:,} of its {sources:,} sources are on several rows in a run"
+    found = f"{corpus.name}: {repeated:,} of its {sources:,} sources have several targets on consecutive rows"
     if 2 * repeated <= sources:
         log.info(f"{found}. That is not most, so each of the {len(rows):,} rows is a sentence of its own.")
         return rows
-    log.info(f"{found}, so the rows of a run are read as several references for one sentence.")
+    log.info(f"{found}, so those are read as several references for one sentence.")
     return [_merged(run) for run in runs]
 
 
