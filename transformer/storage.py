@@ -93,12 +93,13 @@ def staging(folder: Location) -> Iterator[Path]:
     """
     of_this_host = f"{_STAGING}{socket.gethostname()}-"
     for other in Path(folder).glob(f"{_STAGING}*"):
-        with contextlib.suppress(OSError), open(other / "lock", "r+b") as lock:
+        with contextlib.suppress(OSError):
             age = time.time() - (other / "content").stat().st_mtime  # Its writer has the lock before it makes this.
             # A lock may not reach from one host to another.
             if other.name.startswith(of_this_host) or age > _DAY_IN_SECONDS:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other)
+                with open(other / "lock", "ab") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(other)
     with (
         tempfile.TemporaryDirectory(prefix=of_this_host, dir=folder, ignore_cleanup_errors=True) as own,
         open(Path(own, "lock"), "wb") as held,
@@ -176,7 +177,8 @@ def write_output(path: Location, content: str | bytes) -> None:
     """To a file that the user has named."""
     with _explaining_failure(path):
         if is_remote(path):
-            return write_whole(locate(path), content)
+            write_whole(locate(path), content)
+            return
         locate(path).parent.mkdir(parents=True, exist_ok=True)
         with output_file(path) as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -191,7 +193,8 @@ def copy(source: epath.Path, destination: epath.Path) -> None:
     if not is_remote(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
-            return os.link(followed(source), destination)
+            os.link(followed(source), destination)
+            return
     with source.open("rb") as reader, destination.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 1 << 24)
 

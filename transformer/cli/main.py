@@ -37,8 +37,9 @@ COMMANDS = (
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # Importing and tracing make a million objects, and few of them are garbage.
     signals.exit_on_sigterm(at_once=False)
-    for library in ("absl", "gcsfs"):  # Orbax and gcsfs log a traceback for an error that they raise too.
+    for library in ("absl", "asyncio", "gcsfs"):  # Orbax and gcsfs log a traceback for an error that they raise too.
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    sys.unraisablehook = _unless_a_late_write
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
@@ -64,6 +65,12 @@ def run(arguments: Sequence[str]) -> int:
                 print(failure if isinstance(failure, Stopped) else f"Error: {failure}", file=sys.stderr)
         return exit_status(failure)
     return 0
+
+
+def _unless_a_late_write(unraisable: Any) -> None:
+    """When one write of a checkpoint fails, as on a full disk, TensorStore prints this for each of the others."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _dispatch(arguments: list[str]) -> None:

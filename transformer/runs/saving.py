@@ -99,7 +99,7 @@ def _in_place(workdir: Workdir) -> Iterator[Workdir]:
 
 
 def _remove_unfinished(workdir: Workdir) -> None:
-    """A save writes config.json last and a trainer writes it first, so with that file nothing here is ours to remove."""
+    """A save writes config.json last and a trainer writes it first, so with that file there is nothing to remove."""
     if not workdir.config_file.exists():
         folders = (workdir.checkpoints / "0", workdir.code / "0", workdir.path / huggingface.FOLDER)
         for path in (*folders, workdir.vocabulary_file, workdir.provenance_file, workdir.results_file):

@@ -118,7 +118,7 @@ class Workdir:
                     stack.enter_context(filelock.FileLock(self.lock_file, timeout=_LOCK_SECONDS))
                 except filelock.Timeout:
                     raise UserError(
-                        f"Another process is training in {self}, or saving a model there. Stop it, or name another workdir."
+                        f"Another process is training in {self}, or saving there. Stop it, or name another workdir."
                     ) from None
                 except OSError as error:
                     raise UserError(f"Cannot write to {self}: {error.strerror}. Name another workdir.") from None
