@@ -34,7 +34,7 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.config.trials import choose, expand
     from transformer.console import log
     from transformer.experiments.children import Children
-    from transformer.experiments.sweeping import checked, run_trials
+    from transformer.experiments.sweeping import checked, run_trials, train_trial
 
     config = shared_flags.load_config(arguments)
     trials = choose(expand(config), arguments.trial)
@@ -57,7 +57,8 @@ def run(arguments: SimpleNamespace) -> None:
     job_flags.check(arguments)
 
     def here(trial: "Trial", workdir: "Workdir") -> None:
-        job_flags.train(arguments, trial.config, workdir.path)
+        with job_flags.joined(arguments):
+            train_trial(trial, workdir, arguments.trust_code)
 
     with contextlib.nullcontext() if is_one_trial else Children() as children:
         run_trial = (lambda trial, _: _in_a_child(children, arguments, trial)) if children else here

@@ -101,7 +101,7 @@ def compare(
 ) -> Comparison:
     """Compares runs, those in a sweep's folder, and files of translations. `baseline` is a row's name or a path."""
     split = fields.convert(Literal["valid", "test"], split, "--split")
-    records = _read(_each(workdirs), split, set, _each(references), target_language)
+    records, left_out = _without_stale(_read(_each(workdirs), split, set, _each(references), target_language), baseline)
     require_subset(records, set, split)
     if all(run.is_finished for run in records) and not any(run.scores or run.outputs for run in records):
         remedy = "Sweep again with --config.sweep.test=true, or train" if split == "test" else "Train"
@@ -115,10 +115,8 @@ def compare(
     settings = [runs[0].settings for runs in groups.values() if runs[0].config]
     every_key = dict.fromkeys(key for one in settings for key in one)
     keys = [key for key in every_key if any(one.get(key) != settings[0].get(key) for one in settings)]
-    rows, warnings = (
-        [significance.row(row, keys) for row in groups],
-        _warnings(records, groups[significance.baseline], name, split),
-    )
+    rows = [significance.row(row, keys) for row in groups]
+    warnings = left_out + _warnings(records, groups[significance.baseline], name, split)
     for warning in warnings:
         log.warning(warning)
     return Comparison(split, set, name, significance.baseline, rows, warnings, groups, may_score)
@@ -154,6 +152,19 @@ def _read(
     return list({str(run.path): run for path in located for run in of_path(path)}.values())
 
 
+def _without_stale(records: list[Record], baseline: Location | None) -> tuple[list[Record], list[str]]:
+    """The others, and a warning for each that is left out."""
+    fresh, stale = [run for run in records if not run.why_stale], [run for run in records if run.why_stale]
+    warnings = [f"{run.path} is stale and is left out: {run.why_stale}. Run the sweep again." for run in stale]
+    if not fresh or (baseline and _is_among(baseline, stale) and not _is_among(baseline, fresh)):
+        raise UserError(" ".join(warnings))
+    return fresh, warnings
+
+
+def _is_among(baseline: Location, runs: list[Record]) -> bool:
+    return any(baseline in (run.name, run.path.name) or storage.locate(baseline) == run.path for run in runs)
+
+
 def _scored(run: Record, metric: str) -> Record:
     """From its translations, where it did not keep this metric."""
     if metric in run.scores or not run.outputs:
@@ -166,7 +177,7 @@ def _find(groups: Groups, baseline: Location | None) -> str:
     if baseline is None or baseline in groups:
         return str(baseline or next(iter(groups)))
     for name, runs in groups.items():
-        if any(baseline == run.path.name or storage.locate(baseline) == run.path for run in runs):
+        if _is_among(baseline, runs):
             return name
     raise UserError(f"--baseline ({baseline}) is none of the runs compared. {suggest(str(baseline), groups)}")
 

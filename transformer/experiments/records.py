@@ -18,6 +18,7 @@ from transformer.evaluation.references import References
 from transformer.evaluation.subsets import subsets_of
 from transformer.runs import resume
 from transformer.runs.checkpoints import Checkpoints
+from transformer.runs.lineage import why_stale
 from transformer.runs.metrics import read_metrics
 from transformer.runs.outputs import Outputs
 from transformer.runs.sweep_folder import SweepFolder
@@ -38,6 +39,7 @@ class Record:
     parameters: int | None = None
     logged: list[dict[str, float]] = dataclasses.field(default_factory=list)
     is_finished: bool = True
+    why_stale: str = ""
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
     subsets: dict[str, dict[str, Any]] = dataclasses.field(
         default_factory=dict
@@ -164,6 +166,7 @@ def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -
         parameters=Checkpoints(run, config, vocabulary).count_parameters(),
         logged=read_metrics(run),
         is_finished=bool(results),
+        why_stale=why_stale(run),
         scores=scores,
         subsets=subsets,
         subset=subset or "",

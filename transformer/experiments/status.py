@@ -10,6 +10,7 @@ from transformer.config.metrics import is_better_low
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.runs.heartbeat import last_status
+from transformer.runs.lineage import why_stale
 from transformer.runs.metrics import read_metrics
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
@@ -62,6 +63,8 @@ def _state(run: Workdir, config: Config | None) -> dict[str, str]:
     state, detail = status.get("state"), status.get("detail", "")
     if state == "running":
         return {"state": "running"}
+    if reason := why_stale(run):
+        return {"state": "stale", "detail": f"{reason}."}
     if run.results_file.exists() or (config and config.has_only_weights):
         return {"state": "finished"}
     if state == "killed":

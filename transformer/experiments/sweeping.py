@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from transformer import storage
+from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
@@ -17,6 +18,8 @@ from transformer.data.prepare import prepare
 from transformer.data.splits import Splits
 from transformer.errors import RunError, UserError
 from transformer.runs import resume
+from transformer.runs.checkpoints import finished_steps
+from transformer.runs.lineage import record_parents, why_stale
 from transformer.runs.run_config import settle
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
@@ -39,17 +42,29 @@ def sweep(
     """
     import jax
 
-    from transformer.training.run import train
-
     def in_this_process(trial: Trial, run: Workdir) -> None:
         try:
             with processes.failing_together():
-                train(trial.config, run.path, trust_code=trust_code)
+                train_trial(trial, run, trust_code)
         finally:
             jax.clear_caches()  # The next trial is another program, and needs the memory.
             gc.collect()
 
     return run_trials(config, workdir, trials, trust_code, in_this_process)
+
+
+def train_trial(trial: Trial, run: Workdir, trust_code: bool) -> None:
+    """A stale trial starts again, so that a sweep ends as it would have in a new folder."""
+    from transformer.training.run import train
+
+    if processes.is_leader():
+        if reason := why_stale(run):
+            place = SweepFolder(run.path.parent).set_aside(run)
+            log.info(f"The trial {trial.name} starts again, because {reason}. Its earlier run is now {place}.")
+        if not finished_steps(run) and (trial.needs or run.parents_file.exists()):
+            record_parents(run, _parents(trial))
+    processes.wait_for_all()
+    train(trial.config, run.path, trust_code=trust_code)
 
 
 def run_trials(
@@ -68,6 +83,9 @@ def run_trials(
     trials = choose(every_trial, wanted)
     pending = _pending(trials, folder, trust_code)  # Before any trial starts, so that all hosts of a job agree.
     folder.write_index(every_trial, sweep_settings(config).metric)
+    for trial in every_trial:  # An earlier release kept no record, so one is made before any parent moves on.
+        if trial.needs and (run := folder.workdir(trial)).config_file.exists() and not run.parents_file.exists():
+            record_parents(run, _parents(trial))
     if len(pending) < len(trials):
         log.info(f"{len(trials) - len(pending)} of {len(trials)} trials have finished already.")
 
@@ -96,8 +114,9 @@ def _pending(trials: Sequence[Trial], folder: SweepFolder, trust_code: bool) -> 
     require_corpora = functools.cache(Splits)
     for trial in trials:
         if not trial.waits_for(pending):
-            config = checked(trial, folder.workdir(trial), trust_code)
-            if _is_finished(config, folder.workdir(trial), hashes):
+            run = None if why_stale(folder.workdir(trial)) else folder.workdir(trial)
+            config = checked(trial, run, trust_code)
+            if run and _is_finished(config, run, hashes):
                 continue
             require_corpora(config.data)
         pending.append(trial)
@@ -122,6 +141,15 @@ def _require_needs(trial: Trial) -> None:
     for name, workdir in trial.needs.items():
         if not Workdir(workdir).results_file.exists():
             raise UserError(f"It needs the trial {name}, which has not finished. Run that first.")
+        if why_stale(Workdir(workdir)):
+            raise UserError(f"It needs the trial {name}, which is stale. Run that first.")
+
+
+def _parents(trial: Trial) -> list[str]:
+    """The other trials that it starts or learns from, as FOLDER or FOLDER@CHECKPOINT."""
+    train = trial.config.train
+    named = [str(train.get("init_from") or ""), *fields.listed_runs(str(train.get("teacher") or ""))]
+    return [name.rpartition("/")[2] for name in named if fields.run_and_checkpoint(name)[0] in trial.needs.values()]
 
 
 def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, str]]) -> bool:

@@ -1,5 +1,6 @@
 """A sweep's folder: a workdir for each trial, and sweep.json, which keeps their order, names and published figures."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,16 @@ class SweepFolder:
 
     def workdir(self, trial: Trial) -> Workdir:
         return Workdir(self.path / trial.folder)
+
+    def set_aside(self, run: Workdir) -> Workdir:
+        """Moves a trial's workdir to where `compare` and `status` look only if they are told to."""
+        places = (Workdir(self.path / ".stale" / f"{run.path.name}-{number}") for number in itertools.count(1))
+        place = next(place for place in places if not place.path.exists())
+        # A bucket moves nothing into a folder that holds no file.
+        storage.write_whole(place.path.parent / "README.txt", "The earlier runs of trials that became stale.\n")
+        with run.locked():
+            run.path.rename(place.path)
+        return place
 
     def require_ours(self) -> None:
         if storage.is_in_the_way(self.path):
