@@ -69,9 +69,11 @@ def require_same_data(saved: Config, hashes: dict[str, str], workdir: Workdir) -
 def require_same_teachers(saved: Config, fingerprint: str | None, workdir: Workdir) -> None:
     old = Checkpoints(workdir, saved, workdir.read_tokenizer()).data_hashes() or {}
     if old.get("teacher") != fingerprint:
+        is_kept = workdir.teacher_copies.exists() or not saved.train.teacher
+        remedy = "Keep that, or name a new workdir." if is_kept else "If one has trained on since, add its @STEP."
         raise UserError(
             f"train.teacher does not name the weights that {workdir} has learnt from, which came from "
-            f"{_flag('train.teacher', saved.train.teacher)}. A teacher that has trained on since needs its @STEP."
+            f"{_flag('train.teacher', saved.train.teacher)}. {remedy}"
         )
 
 

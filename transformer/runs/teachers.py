@@ -19,7 +19,8 @@ from transformer.tokenizers.protocol import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Teacher:
-    workdir: Workdir
+    name: str
+    workdir: Workdir  # Its own, or its student's copy.
     checkpoint: str
     config: Config
     tokenizer: Tokenizer
@@ -37,7 +38,7 @@ class Teacher:
         data, model, margin = self.config.data, self.config.model, self._margin(student)
         if data.direction != student.data.direction:
             raise UserError(
-                f"The teacher {self.workdir} is {data.direction}, but this run is {student.data.direction}. "
+                f"The teacher {self.name} is {data.direction}, but this run is {student.data.direction}. "
                 "Set data.source_language and data.target_language to the teacher's."
             )
         if margin and is_plugin(student.data.task):
@@ -48,19 +49,22 @@ class Teacher:
         if most < margin + (student.longest_example if reads_both else student.data.max_length):
             fitting = int(most - margin) // (1 + reads_both)
             raise UserError(
-                f"The teacher {self.workdir} has learned only {most:.0f} positions. Set data.max_length={fitting}."
+                f"The teacher {self.name} has learned only {most:.0f} positions. Set data.max_length={fitting}."
             )
+
+    def steps(self) -> list[int]:
+        """Those whose checkpoints it teaches with."""
+        checkpoints = self._checkpoints
+        return chosen_steps(checkpoints.saved(), self.checkpoint, self.config.decode.average_last, checkpoints)
 
     def fingerprint(self) -> str:
         """Of its weights, wherever they lie."""
-        checkpoints = self._checkpoints
-        steps = chosen_steps(checkpoints.saved(), self.checkpoint, self.config.decode.average_last, checkpoints)
-        return " ".join([*(str(checkpoints.weights_checksum(step)) for step in steps), str(self.checkpoint == "ema")])
+        return " ".join(map(str, [*map(self._checkpoints.weights_checksum, self.steps()), self.checkpoint == "ema"]))
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         if tokenizer.sha256 != self.tokenizer.sha256:
             raise UserError(
-                f"The teacher {self.workdir} has another vocabulary than this run, so its predictions are of other "
+                f"The teacher {self.name} has another vocabulary than this run, so its predictions are of other "
                 "tokens. All teachers, and the run that train.init_from or data.vocabulary names, must share one."
             )
 
@@ -77,7 +81,7 @@ def teachers_of(student: Config) -> list[Teacher]:
     teachers = []
     for name in listed_runs(student.train.teacher):
         workdir, checkpoint = workdir_and_checkpoint(name)
-        config = workdir.read_config()
-        teachers.append(Teacher(workdir, checkpoint or config.decode.checkpoint, config, workdir.read_tokenizer()))
+        config, tokenizer = workdir.read_config(), workdir.read_tokenizer()
+        teachers.append(Teacher(name, workdir, checkpoint or config.decode.checkpoint, config, tokenizer))
         teachers[-1].require_to_suit(student)
     return teachers
