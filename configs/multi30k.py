@@ -42,7 +42,7 @@ def _recipe(direction: str = "en-de") -> ConfigDict:
     config.data.valid = "val"
     config.data.test = "test_2016_flickr"
     config.data.vocab_size = 6000
-    config.data.max_length = 64
+    config.data.max_length = None  # Fitted to the text. For Multi30k it is 64.
 
     config.train.steps = 1950
     config.train.batch_tokens = 2048
@@ -57,6 +57,7 @@ def _recipe(direction: str = "en-de") -> ConfigDict:
     config.optimizer.weight_decay = 0.35
 
     config.decode.alpha = 1.0
+    config.decode.max_extra_length = None
     config.decode.checkpoint = "best"
     return config
 

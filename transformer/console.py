@@ -1,5 +1,6 @@
 """Messages and progress bars, all on standard error."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -41,36 +42,46 @@ def progress_bar(description: str, items: Iterable[Any] | None = None, **options
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self.count = self.last_line = 0
+    def __init__(self, count: int = 0) -> None:
+        self.count, self.last_line = count, 0
 
 
 _NAMED_LINES = 3
-_tallies: contextvars.ContextVar[dict[str, _Tally]] = contextvars.ContextVar("tallies")
+_tallies: contextvars.ContextVar[tuple[str, dict[str, _Tally]]] = contextvars.ContextVar("tallies")
 
 
 @contextlib.contextmanager
-def counting_lines() -> Iterator[None]:
+def counting_lines(place: str = "") -> Iterator[None]:
     """Around one input, however many calls read it. At the end, it counts what `warn_of_line` has kept back."""
     if _tallies.get(None) is not None:
         yield
         return
-    tallies: dict[str, _Tally] = {}
-    token = _tallies.set(tallies)
+    tallies = collections.defaultdict[str, _Tally](_Tally)
+    token = _tallies.set((place := place and f"{place}, ", tallies))
     try:
         yield
     finally:
         _tallies.reset(token)
         for fault, tally in tallies.items():
             if tally.count > _NAMED_LINES:
-                log.warning(f"{tally.count:,} lines in all: {fault}")
+                log.warning(f"{place}{tally.count:,} lines in all: {fault}")
+
+
+@contextlib.contextmanager
+def ignoring_lines() -> Iterator[None]:
+    token = _tallies.set(("", collections.defaultdict(lambda: _Tally(_NAMED_LINES))))
+    try:
+        yield
+    finally:
+        _tallies.reset(token)
 
 
 def warn_of_line(line: int, fault: str, detail: str = "") -> None:
     """Names the first few lines with a fault. A second pass over the same lines adds nothing."""
     with counting_lines():
-        tally = _tallies.get().setdefault(fault, _Tally())
+        place, tallies = _tallies.get()
+        tally = tallies[fault]
         if line > tally.last_line or not tally.count:
             tally.count, tally.last_line = tally.count + 1, line
             if tally.count <= _NAMED_LINES:
-                log.warning(f"line {line}: {detail or fault}")
+                log.warning(f"{place}line {line}: {detail or fault}")

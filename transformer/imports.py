@@ -27,6 +27,7 @@ class _Finder(dict[str, list[str]]):
 
 
 _FINDER = _Finder()
+_last_seen: dict[Path, bytes] = {}
 
 
 def source_files(module: str, folders: Sequence[Path] = ()) -> Files:
@@ -48,6 +49,17 @@ def allow(files: Files) -> None:
         _FINDER[Path(name).parts[0].removesuffix(".py")] = [str(file).removesuffix(name)]
     if not any(finder is _FINDER for finder in sys.meta_path):
         sys.meta_path.append(_FINDER)
+
+
+def forget_if_edited(files: Files) -> None:
+    """So that the code that runs is the code on disk, which a cache's key and a workdir's copy are made from."""
+    contents = {file: file.read_bytes() for file in files.values()}
+    if any(_last_seen.get(file, content) != content for file, content in contents.items()):
+        for name, file in files.items():
+            sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+            with contextlib.suppress(OSError):  # Its bytecode is judged by a time in whole seconds.
+                Path(importlib.util.cache_from_source(str(file))).unlink()
+    _last_seen.update(contents)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from transformer import imports
 from transformer.errors import RunError, UserError
 
-_WHERE = "The module must be in the current directory or on PYTHONPATH."
+_WHERE = "The module must be in the current directory or on PYTHONPATH, and is named without .py."
 _imported_modules: set[str] = set()
 
 

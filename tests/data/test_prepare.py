@@ -26,7 +26,7 @@ def test_a_holdout_takes_whole_sources_and_follows_the_data_seed(prepared):
     both = prepared(
         {"a.tsv": PAIRS + [(source, "anders") for source, _ in PAIRS]}, valid="holdout:20", test="holdout:30"
     )
-    train, valid, test = ({source for source, _ in pairs} for pairs in (text_of(both), *held_out(both).values()))
+    train, valid, test = ({source for source, *_ in pairs} for pairs in (text_of(both), *held_out(both).values()))
     assert (len(train), len(valid), len(test), len(train | valid | test)) == (250, 20, 30, 300)
     assert prepared(valid="holdout:20").held_out["valid"] == both.held_out["valid"]
     assert prepared(valid="holdout:20", seed=1).held_out["valid"] != both.held_out["valid"]

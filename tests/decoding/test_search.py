@@ -100,6 +100,23 @@ def test_the_first_rule_keeps_the_beam_full_until_as_many_have_ended(beams):
         assert tokens == max(ended, key=lambda o: log_probability(table, o) / len(o) ** 2)
 
 
+@pytest.mark.parametrize(("penalty", "renormalize"), [(1.0, False), (1.5, True)])
+def test_the_heuristic_rule_the_repetition_penalty_and_renormalising(penalty, renormalize):
+    def gain(table, tokens, token):
+        scores = table[history(tokens)] * np.where(np.isin(range(VOCAB), [EOS, *tokens]), penalty, 1)
+        return scores[token] - renormalize * special.logsumexp(scores[1:])
+
+    tables, options = random_tables(80), {"repetition_penalty": penalty, "renormalize": renormalize}
+    config = settings(beam_size=2, stopping="heuristic", alpha=2, length_penalty="power", **options)
+    for table, ((tokens, _), *_) in zip(tables, search(tables, [4] * 80, config), strict=True):
+        alive, ended = [(0, ())], []
+        while alive and (len(ended) < 2 or alive[0][0] / len(alive[0][1]) ** 2 > sorted(ended)[-2][0]):
+            extended = sorted(((s + gain(table, o, t), (*o, t)) for s, o in alive for t in (1, 2, 3)), reverse=True)
+            ended += [(s / len(o) ** 2, o) for s, o in extended[:2] if o[-1] == EOS or len(o) == 4]
+            alive = [(s, o) for s, o in extended if o[-1] != EOS and len(o) < 4][:2]
+        assert tokens == max(ended)[1]
+
+
 @pytest.mark.parametrize("prefix", [(), (3,)])
 @pytest.mark.parametrize(
     ("penalty", "alpha", "count"), [("gnmt", 0.6, 1), ("gnmt", 4, 3), ("power", 1, 1), ("power", 2, 5)]

@@ -82,3 +82,18 @@ def test_an_edit_reaches_a_researchers_closure(translator, tmp_path):
     assert len({round(one.log_probability, 3) for one in scores}) == 3
     run.save(tmp_path)
     assert transformer.load(tmp_path, trust_code=True).score(PAIRS[:1]) == scores[-1:]
+
+
+@pytest.mark.slow
+def test_an_edit_to_a_list_or_a_private_attribute_is_seen_and_cannot_be_saved(translator, tmp_path):
+    run = with_model(translator, *random_model(600, decoder_layer="tests.support.own_modules:Gated"))
+    layer, pairs = run.module.decoder.layers[0], [("The dog.", "Der Hund.")]
+    scores = [run.score(pairs)[0].log_probability]
+    for gate in (0.5, 0.0):
+        layer.gates[0] = gate
+        scores.append(run.score(pairs)[0].log_probability)
+    layer.gates[0], layer._scale = 1.0, 0.0
+    assert len(set(scores)) == 3
+    assert run.score(pairs)[0].log_probability == pytest.approx(scores[-1])
+    with pytest.raises(transformer.UserError, match="_scale differs"):
+        run.save(tmp_path / "saved")

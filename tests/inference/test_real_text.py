@@ -3,8 +3,7 @@ import json
 import pytest
 
 from tests.support.commands import call, refusal
-from transformer.cli import streams
-from transformer.inference.texts import join, split
+from transformer.corpora.sentences import join, split
 
 SENTENCES = ["The dog sees a cat.", "Today the king helps a man.", "A bird must find the cow."]
 
@@ -20,31 +19,11 @@ def test_odd_white_space_gives_the_clean_lines_translation_unless_it_is_to_be_ke
     assert clean == tidied != kept
 
 
-def test_a_paragraph_is_warned_of_or_split_into_one_line(translator, capsys):
-    lines, apart = [SENTENCES[0], "  ".join(SENTENCES), " "], translator.translate(SENTENCES)
-    assert translator.translate(lines, split_sentences=True) == [apart[0], " ".join(apart), ""]
-    assert not capsys.readouterr().err
-    translator.translate(lines)
-    assert "line 2: it has several sentences" in (err := capsys.readouterr().err) and "--split_sentences" in err
-    translator.evaluate([(lines[1], "Der Hund.")])
-    assert "several" not in capsys.readouterr().err
-
-
 def test_sentences_are_split_and_joined_as_their_language_does():
     assert split("Am 3. Mai kam Dr. Roth. Er blieb.", "deu_Latn") == ["Am 3. Mai kam Dr. Roth.", "Er blieb."]
     assert (
         join(split("他来了。她走了。", "cmn_Hans"), "zh") == "他来了。她走了。" != join(["他来了。", "她走了。"], "th")
     )
-
-
-@pytest.mark.parametrize("command", ["translate", "score", "evaluate"])
-def test_many_long_lines_get_a_few_warnings_and_a_count(trained, tmp_path, monkeypatch, command):
-    monkeypatch.setattr(streams, "WINDOW", 4)
-    (tmp_path / "c.en").write_text(("dog " * 40 + "\n") * 10)
-    (tmp_path / "c.de").write_text("Hund\n" * 10)
-    flag = f"--input={tmp_path}/c.en" if command == "translate" else f"--data={tmp_path}/c"
-    warnings = [line for line in call(command, f"--workdir={trained}", flag).err.splitlines() if "is cut" in line]
-    assert [line.split(": ")[1] for line in warnings] == ["line 1", "line 2", "line 3", "10 lines in all"]
 
 
 def test_evaluate_takes_further_references_named_sets_and_keeps_the_translations(trained, translator, tmp_path):

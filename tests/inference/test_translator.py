@@ -59,12 +59,6 @@ def test_a_line_break_in_the_output_becomes_a_space(translator):
     assert translator.translate(SOURCES[:1], prefix="a\nb\u2028c\r\nd")[0].startswith("a b c d")
 
 
-def test_a_long_line_is_cut_with_a_warning_that_names_it(translator, capsys):
-    scores = translator.evaluate([*PAIRS[:15], ("the dog " * 500, "der Hund " * 500)])
-    assert (scores["sentences"], math.isfinite(scores["perplexity"])) == (16, True)
-    assert "line 16: the source has 1,001 tokens, and is cut to data.max_length=32" in capsys.readouterr().err
-
-
 def test_perplexity_is_unsmoothed_and_of_each_piece(translator):
     eos = translator.tokenizer.eos
     sides = ([[*ids, eos] for ids in translator.tokenizer.encode(side)] for side in zip(*PAIRS, strict=True))

@@ -16,6 +16,7 @@ from tests.support.published import CONFIGS, PAIRS, RECORDED, SOURCES, TARGETS, 
 from transformer.data.batch import Sequences
 from transformer.pretrained.families.registry import family_of
 from transformer.pretrained.tokenizer_export import as_their_tokenizer
+from transformer.runs.workdir import Workdir
 from transformer.tokenizers.huggingface import open_tokenizer
 
 CODES = {
@@ -113,6 +114,7 @@ def test_a_model_that_names_its_target_keeps_it_through_import_and_export(publis
     assert (model.config.data.direction, model.tokenizer.start) == ("en-ro", tags["ro_RO"])
     assert call("export", f"--workdir={tmp_path}/ours", f"--output={tmp_path}/out").status == 0
     assert open_tokenizer(tmp_path / "out/tokenizer").tgt_lang == "ro_RO"
+    tags = Workdir(published("mbart50").workdir).read_tokenizer().languages
     to_english = write_model(tmp_path / "en", "mbart50", forced_bos_token_id=tags["en_XX"])
     assert "--source_language" in refusal("import", f"--model={to_english}", f"--workdir={tmp_path}/refused")
 

@@ -9,13 +9,14 @@ import threading
 from hashlib import sha1
 
 import huggingface_hub
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import transformer
-from tests.support.commands import refusal
+from tests.support.commands import call, refusal
 from tests.support.models import weights_of
 from tests.support.published import random_tensors, write_model
 from transformer.console import log
@@ -116,7 +117,9 @@ def test_a_repositorys_code_is_not_run(folder, tmp_path):
 def test_generation_settings_become_the_decode_group_and_the_rest_are_named(tmp_path, caplog, monkeypatch):
     task = {"prefix": "summarize: ", "num_beams": 3, "min_length": 5, "max_length": 20, "length_penalty": 2.0}
     folder = write_model(tmp_path / "t5", "t5", task_specific_params={"summarization": task})
-    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.2, "no_repeat_ngram_size": 2}')
+    (folder / "generation_config.json").write_text(
+        '{"repetition_penalty": 1.2, "renormalize_logits": true, "min_p": 0.1, "no_repeat_ngram_size": 2}'
+    )
     monkeypatch.setattr(log, "propagate", True)
     with caplog.at_level(logging.WARNING):
         transformer.import_model(folder, tmp_path / "ours", source_prefix="summarize: ")
@@ -128,8 +131,50 @@ def test_generation_settings_become_the_decode_group_and_the_rest_are_named(tmp_
         2,
         2,
     )
-    assert "repetition_penalty=1.2" in caplog.text
-    assert "early_stopping=False" in caplog.text
+    assert (decode.repetition_penalty, decode.renormalize, decode.stopping) == (1.2, True, "heuristic")
+    assert "not honoured: min_p=0.1 (it is ignored)." in caplog.text
+    assert not decode.split_sentences
+
+    assert call("export", f"--workdir={tmp_path}/ours", f"--output={tmp_path}/out", "--format=huggingface").status == 0
+    written = {file.stem: json.loads(file.read_text()) for file in (tmp_path / "out").glob("*config.json")}
+    settings = [
+        written["generation_config"][key] for key in ("repetition_penalty", "renormalize_logits", "early_stopping")
+    ]
+    assert settings == [1.2, True, False]
+    assert (written["config"]["prefix"], written["config"]["task_specific_params"]) == ("summarize: ", None)
+    assert "'summarize: ' before each source" in (tmp_path / "out/README.md").read_text()
+    assert "extra_special_tokens" not in written["tokenizer_config"]  # As a list, it stops Transformers 4.
+
+
+def test_a_tied_models_stale_head_is_not_used(folder, published, tmp_path):
+    with_tensors({"lm_head.weight": np.ones((400, 16), np.float32)})(folder)
+    transformer.import_model(folder, tmp_path / "ours")
+    np.testing.assert_equal(
+        *(jax.device_get(parameters(one)) for one in (tmp_path / "ours", published("bart").workdir))
+    )
+
+
+def test_a_tokenizer_with_more_tokens_than_rows_is_refused(folder, tmp_path):
+    change_config(folder, vocab_size=200)
+    assert "past the model's 200 rows" in refusal("import", f"--model={folder}", f"--workdir={tmp_path}/ours")
+
+
+def test_a_bilingual_model_cannot_be_turned_around(tmp_path):
+    folder = write_model(tmp_path / "marian", "marian")
+    for name, change in {
+        "vocab.json": lambda ids: {piece.replace(">>", ""): token for piece, token in ids.items()},
+        "tokenizer_config.json": lambda settings: settings | {"source_lang": "eng", "target_lang": "deu"},
+    }.items():
+        (folder / name).write_text(json.dumps(change(json.loads((folder / name).read_text()))))
+    flags = [f"--model={folder}", f"--workdir={tmp_path}/ours", "--source_language=de", "--target_language=en"]
+    assert "and not the other way" in refusal("import", *flags)
+
+
+def test_the_originals_dropouts_are_kept(published, tmp_path):
+    t5 = Workdir(published("t5").workdir).read_config().model
+    assert t5.dropout == t5.attention_dropout == t5.activation_dropout == t5.output_dropout == 0.1
+    transformer.import_model(write_model(tmp_path / "bart", "bart", activation_dropout=0.3), tmp_path / "ours")
+    assert Workdir(tmp_path / "ours").read_config().model.activation_dropout == 0.3
 
 
 @pytest.fixture
@@ -138,6 +183,7 @@ def hub(folder, tmp_path, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            self.server.paths.append(self.path)
             status, headers, body = 200, {"X-Repo-Commit": "0" * 40, "ETag": sha1(self.path.encode()).hexdigest()}, b""
             if "gated/" in self.path and "resolve" in self.path:
                 status, headers = 403, {"X-Error-Code": "GatedRepo"}
@@ -157,6 +203,7 @@ def hub(folder, tmp_path, monkeypatch):
         do_HEAD = do_GET
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
@@ -182,3 +229,10 @@ def test_the_hub_serves_refuses_and_goes_away(hub, tmp_path):
     assert not (tmp_path / "refused").exists()
     transformer.import_model("open/bart", tmp_path / "offline")
     assert parameters(tmp_path / "offline").keys() == parameters(tmp_path / "online").keys()
+
+
+def test_a_revision_is_what_is_fetched(hub, tmp_path):
+    assert call("import", "--model=open/bart", "--revision=refs/pr/4", f"--workdir={tmp_path}/ours").status == 0
+    of_the_model = [path for path in hub.paths if "open/bart" in path]
+    assert len(of_the_model) > 3
+    assert all("refs%2Fpr%2F4" in path for path in of_the_model)

@@ -12,6 +12,7 @@ from tests.support.configs import TINY
 from tests.support.published import CONFIGS, PAIRS, RECORDED, random_tensors
 
 pytestmark = pytest.mark.slow
+LANGUAGE = re.compile(r">>\w+<<|__\w+?__|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
 SENTENCES = [source for source, _ in PAIRS[:6]]
 
 
@@ -31,7 +32,9 @@ def generated(workdir, folder, texts, **settings):
     assert not any(problems.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     outputs = [model.generate(**tokenizer(text, return_tensors="pt"), **settings)[0] for text in texts]
-    return tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    left_out = {tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id}
+    texts = [tokenizer.decode([token for token in ids.tolist() if token not in left_out]) for ids in outputs]
+    return [LANGUAGE.sub("", text.replace("<unk>", "⁇")) for text in texts]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -54,9 +57,51 @@ def test_an_exported_model_searches_alike(name, published, tmp_path):
         "no_repeat_ngram_size": 2,
     }
     texts = [">>deu<<" * (name == "marian") + text for text in SENTENCES]
-    expected = generated(published(name).workdir, tmp_path, texts, early_stopping=True, **theirs)
+    expected = generated(published(name).workdir, tmp_path, texts, early_stopping=False, **theirs)
     found = model.generate(SENTENCES, **ours) if name == "gpt2" else model.translate(SENTENCES, **ours)
-    assert [text.split() for text in found] == [re.sub(r">>\w+<<", "", text).split() for text in expected]
+    assert ["".join(text.split()) for text in found] == ["".join(text.split()) for text in expected]
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("name", ["t5", "marian"])
+def test_penalties_and_renormalising_are_theirs(name, beams, published, tmp_path):
+    shared = {"repetition_penalty": 1.4}
+    ours = shared | {"beam_size": beams, "renormalize": True, "min_tokens": 2, "max_tokens": 14, "no_repeat_ngram": 3}
+    theirs = shared | {"num_beams": beams, "renormalize_logits": True, "min_new_tokens": 2, "max_new_tokens": 14}
+    texts = [">>deu<<" * (name == "marian") + text for text in SENTENCES]
+    expected = generated(published(name).workdir, tmp_path, texts, no_repeat_ngram_size=3, **theirs)
+    found = transformer.load(published(name).workdir).translate(SENTENCES, **ours)
+    assert ["".join(text.split()) for text in found] == ["".join(text.split()) for text in expected]
+
+
+@pytest.mark.parametrize("name", ["t5", "marian", "m2m100", "nllb"])
+def test_a_grown_model_is_served_alike(name, published, tmp_path):
+    import ctranslate2
+    import transformers
+
+    pairs = [(source, f"{target} Ààrẹ ló lè") for source, target in PAIRS[:40]]
+    (tmp_path / "a.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs))
+    settings = {"train.init_from": published(name).workdir, "data.train": tmp_path / "a.tsv", "data.valid": ""}
+    settings |= {"train.patience": 0}
+    settings |= {"data.add_pieces": 5, "train.steps": 2, "train.batch_tokens": 192, "model.lora_rank": 2}
+    transformer.train(transformer.load_config("finetune", settings), tmp_path / "run")
+    run = transformer.load(tmp_path / "run")
+    for format in ("huggingface", "ctranslate2"):
+        assert (
+            call("export", f"--workdir={tmp_path}/run", f"--output={tmp_path / format}", f"--format={format}").status
+            == 0
+        )
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "huggingface")
+    batch = tokenizer(">>deu<<" * (name == "marian") + pairs[0][0], text_target=pairs[0][1], return_tensors="pt")
+    loss = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "huggingface")(**batch).loss.item()
+    (ours,) = run.score(pairs[:1])
+    assert -ours.log_probability / ours.tokens == pytest.approx(loss, rel=1e-4)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "ctranslate2/tokenizer")
+    source, target = (tokenizer.convert_ids_to_tokens(batch[key][0]) for key in ("input_ids", "labels"))
+    (scored,) = ctranslate2.Translator(str(tmp_path / "ctranslate2")).score_batch([source], [target[:-1]])
+    assert sum(scored.log_probs) == pytest.approx(ours.log_probability, rel=1e-3)
 
 
 def test_a_model_trained_from_scratch_is_published(tmp_path):

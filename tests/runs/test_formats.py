@@ -13,6 +13,7 @@ import transformer
 from tests.support.commands import call, losses, refusal
 from tests.support.configs import tiny_config
 from tests.support.models import weights_of
+from transformer.runs import migrations
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.migrations import FORMAT_VERSION
 from transformer.runs.workdir import Workdir
@@ -117,3 +118,12 @@ def test_a_checkpoint_with_no_buffers_measures_each_batch_and_then_keeps_them(tm
     transformer.train(config, tmp_path)
     layer = transformer.load(tmp_path, checkpoint="last", trust_code=True).module.encoder.layers[0]
     assert (jax.device_get(layer.calls[...]), layer.norm.use_running_average) == (3, True)
+
+
+def test_a_key_that_is_added_later_takes_its_value_for_absence(trained, tmp_path, monkeypatch):
+    workdir = Workdir(shutil.copytree(trained, tmp_path / "run"))
+    saved = json.loads(workdir.config_file.read_text())
+    del saved["decode"]["top_k"]
+    workdir.config_file.write_text(json.dumps(saved))
+    monkeypatch.setitem(migrations._ABSENT["decode"], "top_k", 7)
+    assert workdir.read_config().decode.top_k == 7

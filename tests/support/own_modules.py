@@ -104,6 +104,20 @@ class SeesTheExampleBefore(Mixing):
         return jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1]
 
 
+class CountsAlongTheRow(Mixing):
+    def others(self, x, mask):
+        return jnp.sin(jnp.arange(x.shape[1])[:, None] * jnp.arange(x.shape[2]))
+
+
+class Gated(transformer.DecoderLayer):
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.gates, self._scale = [1.0], 1.0
+
+    def __call__(self, x, *others):
+        return x + self.gates[0] * self._scale * (super().__call__(x, *others) - x)
+
+
 class PoolsTheRow(transformer.EncoderLayer):
     def __call__(self, x, mask):
         return super().__call__(x * jax.nn.sigmoid(x.mean(axis=1, keepdims=True)), mask)

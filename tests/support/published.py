@@ -65,10 +65,10 @@ def tokenizer_of(name, folder):
     specials = ["<s>", "<pad>", "</s>", "<unk>"]
     if name in ("t5", "flan", "mt5"):
         return library.T5Tokenizer([(piece, -1.0) for piece in (*specials[1:], *letters)], extra_ids=4)
-    if name in ("mbart", "mbart50"):
-        return (library.MBartTokenizer if name == "mbart" else library.MBart50Tokenizer)(
-            [(piece, -1.0) for piece in (*specials, *letters)]
-        )
+    if name == "mbart":
+        return library.MBartTokenizer([(piece, -1.0) for piece in (*specials, *letters)])
+    if name == "mbart50":  # It takes SentencePiece's own list, which has three special pieces.
+        return library.MBart50Tokenizer([(piece, -1.0) for piece in (*specials[:3], *letters)])
     if name == "nllb":
         return library.NllbTokenizer(_numbered([*specials, *letters]), [])
     if name == "bart":

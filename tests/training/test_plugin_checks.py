@@ -39,6 +39,7 @@ def test_a_layer_that_sees_the_future_is_refused_before_training(tmp_path):
                 ({"model__num_encoder_layers": 0, "model__prefix_attention": True}, [], "cached"),
                 ({"model__decoder_layer": f"{OWN}:TokenShift"}, [], "uncached"),
                 ({"model__decoder_layer": f"{OWN}:SeesTheFutureInTraining"}, ["causal", "packed examples"], "cached"),
+                ({"model__decoder_layer": f"{OWN}:CountsAlongTheRow"}, ["packed examples"], "uncached"),
                 ({"model__encoder_layer": f"{OWN}:PoolsTheRow"}, ["packed examples"], "cached"),
             ]
         ),
@@ -93,6 +94,35 @@ def test_a_moved_run_opens_and_resumes_from_its_own_copy_of_the_code(folder):
     shutil.rmtree(elsewhere / "run/checkpoints/6")
     spawn("train", "--config=run", "--workdir=run", "--trust_code", cwd=elsewhere)
     assert losses(elsewhere / "run") == losses(folder / "run")
+
+
+def test_a_task_that_is_edited_in_one_process_runs_as_it_is_on_disk(folder):
+    task = (
+        "import transformer\ndef task(record, tokenizer, rng, options):\n    return transformer.Example([5], [6] * {})"
+    )
+    flags = tiny_flags(data__task="my_idea:task", data__train="toy:test", data__vocab_size=330, data__noise_variants=1)
+    for length in (2, 9):
+        (folder / "my_idea.py").write_text(task.format(length))
+        result = call("prepare", *flags, "--json")
+        assert f" {json.loads(result.out)['pairs']['train'] * (1 + length):,} tokens" in result.err
+    (folder / "my_idea.py").write_text(task.format("2, 0"))
+    assert "every token the weight 0" in refusal("prepare", *flags)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_opens_with_the_code_that_trained_it(folder):
+    layer = "import transformer\nclass Layer(transformer.DecoderLayer):\n    def __call__(self, *inputs):\n"
+    layer += "        return {} * super().__call__(*inputs)\n"
+    train = ["train", *tiny_flags(model__decoder_layer="my_idea:Layer"), "--workdir=run"]
+    (folder / "a.tsv").write_text("The dog.\tDer Hund.\n")
+    score = ["score", f"--workdir={folder}/run", "--trust_code", "--checkpoint=2", f"--data={folder}/a.tsv"]
+    (folder / "my_idea.py").write_text(layer.format(1))
+    assert call(*train, "--config.train.steps=2").status == 0
+    before = call(*score).out
+    (folder / "my_idea.py").write_text(layer.format(-1))
+    assert call(*train, "--config.train.steps=4", "--config.train.accept_changed_code=true").status == 0
+    assert f"trained them is in {folder}/run/code/0" in call(*score).err
+    assert spawn(*score, cwd=folder / "run").out == before
 
 
 def test_each_config_imports_its_own_neighbour(tmp_path):

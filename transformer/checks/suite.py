@@ -61,11 +61,14 @@ def check_model(config: Config) -> dict[str, Any]:
     weights = state.parameters | state.buffers
     leaks, use_cache = (
         behaviour.measure_leaks(graph, weights, config.row_lengths),
-        behaviour.cache_serves(graph, weights),
+        behaviour.cache_serves(graph, weights, config.row_lengths[1]),
     )
 
     def decoding() -> Verdict:
-        return Verdict(float(behaviour.decoding_error(graph, weights, use_cache)), behaviour.DECODING_TOLERANCE)
+        return Verdict(
+            float(behaviour.decoding_error(graph, weights, config.row_lengths[1], use_cache)),
+            behaviour.DECODING_TOLERANCE,
+        )
 
     checks = [
         Check("causal", lambda: Verdict(leaks.from_the_future, behaviour.LEAK_TOLERANCE), behaviour.FUTURE_ADVICE),

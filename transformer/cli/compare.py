@@ -20,7 +20,7 @@ def define_flags(flags: Flags) -> None:
     flags.text("set", "One named set or direction, such as news, en-fr or news.en-fr. By default, the first set.")
     flags.text("metric", "Any one that `bleu` has. By default, the sweep's sweep.metric, train.best_by, or bleu.")
     flags.texts("reference", "Scores all against this, and not the runs' own. It may be repeated.", required=False)
-    flags.text("target_language", "The language of --reference. By default, the runs', or de.")
+    flags.text("target_language", "The language of --reference. By default, the runs', or its script decides.")
     flags.text("page", "An .html file with the table, the curves, scores by length, and the sentences that differ.")
     flags.text(
         "format", "The table's: text, markdown, latex, csv, json or html. By default, as --output ends, or text."

@@ -42,7 +42,9 @@ def run(arguments: SimpleNamespace) -> None:
     with storage.new_folder(arguments.output) if arguments.output else contextlib.nullcontext() as folder:
         model = shared_flags.open_directed_model(arguments)
         metrics, options = chosen_metrics(model.config, arguments.metrics), shared_flags.decoding_options(arguments)
-        scores, outputs = evaluate_sets(model, _sets(arguments, model), metrics, arguments.tokenize, **options)
+        sets = _sets(arguments, model)
+        place = "" if sets[0].name else shared_flags.data_name(arguments)
+        scores, outputs = evaluate_sets(model, sets, metrics, arguments.tokenize, place, **options)
         for subset, one in outputs.items() if folder else ():
             one.write(epath.Path(str(folder)), subset or "translations")
     print_scores(scores, arguments.json)

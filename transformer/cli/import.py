@@ -15,11 +15,14 @@ def define_flags(flags: Flags) -> None:
     flags.text("source_language", "The language that it reads. By default, the model's own, or en.")
     flags.text("target_language", "The language that it writes. By default, the model's own, or de.")
     flags.text("source_prefix", "Text to put before every source, such as one of T5's tasks.", default="")
+    flags.text("source_template", "Text to put around every source, with {source} in its place.", default="")
+    flags.text("revision", "A branch, a tag or a commit on the Hub, or a pull request such as refs/pr/4.")
 
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.pretrained.importing import import_model
 
-    options = {name: getattr(arguments, name) for name in ("source_language", "target_language", "source_prefix")}
+    names = ("source_language", "target_language", "source_prefix", "source_template", "revision")
+    options = {name: getattr(arguments, name) for name in names}
     import_model(arguments.model, arguments.workdir, **options)
     print(f"Imported {arguments.model} to {arguments.workdir}")

@@ -19,16 +19,19 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
-    from transformer.runs.run_config import settle
+    from transformer.training.fitting import fitted
     from transformer.training.inputs import prepared
 
-    config = settle(shared_flags.load_config(arguments), trust_code=arguments.trust_code)
+    config = fitted(shared_flags.load_config(arguments), trust_code=arguments.trust_code)
     data = prepared(config)
     pairs = {"train": len(data.variants[0].examples.lengths)}
     pairs |= {split: sum(len(one.records) for one in sets) for split, sets in data.held_out.items()}
     if arguments.json:
         counted = {"pairs": pairs, "dropped": data.dropped, "cut": data.cut}
-        print_json(counted | {"vocab_size": data.tokenizer.size, "folder": str(data.folder)})
+        print_json(
+            counted
+            | {"vocab_size": data.tokenizer.size, "max_length": config.data.max_length, "folder": str(data.folder)}
+        )
     else:
         counts = ", ".join(f"{count:,} in data.{split}" for split, count in pairs.items())
         print(f"Pairs: {counts}. Vocabulary: {data.tokenizer.size:,}. Cached in {data.folder}")

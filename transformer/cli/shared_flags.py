@@ -1,6 +1,5 @@
 """Flags that several commands share."""
 
-import shlex
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +16,13 @@ _DECODING = {
     "alpha": "The length penalty's exponent.",
     "length_penalty": "gnmt, the paper's ((5+n)/6)^alpha, or power, n^alpha.",
     "max_extra_length": "How many tokens longer than its source a translation may be.",
-    "stopping": "exact goes on until no hypothesis could still win. first ends once a beam's worth have ended.",
+    "stopping": "exact goes on until no hypothesis could still win. first ends once a beam's worth have ended. "
+    "heuristic is Transformers' default rule.",
     "min_tokens": "The fewest new tokens before the end token.",
     "max_tokens": "The most new tokens, with the end token. It replaces --max_extra_length.",
     "no_repeat_ngram": "No run of this many tokens may come twice. 0 is off.",
+    "repetition_penalty": "Above 1, makes the tokens that are written already less likely.",
+    "renormalize": "true gives the probability of banned tokens to the others.",
     "force_first": "true starts with what a published model has before every target, such as its language's token.",
     "force_last": "true makes the last token within the limit the end token.",
     "temperature": "Divides the logits before sampling.",
@@ -37,7 +39,7 @@ def define_config(flags: Flags, *, required: bool = True) -> None:
     flags.text(
         "config",
         "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, methods, finetune, "
-        "summarize, language_model) or a path, with an optional :variant, or a run's workdir. "
+        "summarize, g2p, language_model) or a path, with an optional :variant, or a run's workdir. "
         "Change any key with --config.KEY=VALUE.",
         required=required,
     )
@@ -66,23 +68,39 @@ def define_decoding(flags: Flags) -> None:
             flags.text(name, description)
 
 
+def define_splitting(flags: Flags) -> None:
+    flags.switch_or_number(
+        "split_sentences",
+        "Translates each sentence of a line by itself, and joins them again. --nosplit_sentences reads lines whole. "
+        "By default, `translate` follows the run's decode.split_sentences, and `evaluate` does not split.",
+    )
+
+
 def define_data(flags: Flags) -> None:
     flags.texts(
         "data",
         "A corpus: a file, a prefix such as val for val.en and val.de, SOURCE+TARGET, tfds:NAME:SPLIT or "
-        "hf:NAME:CONFIG:SPLIT. Commas join several.",
+        "hf:NAME:CONFIG:SPLIT. Commas join several, as does repeating the flag.",
     )
     flags.text("source_language", "The source's language or column in the corpus. By default, the model's, or en.")
     flags.text("target_language", "The target's language or column in the corpus. By default, the model's, or de.")
 
 
 def define_metrics(flags: Flags) -> None:
-    flags.text("metrics", "A list of bleu, chrf, chrf++, ter, rouge, paper_bleu, token_bleu and your own module:name.")
+    flags.text(
+        "metrics",
+        "A list of bleu, chrf, chrf++, ter, rouge, rougeLsum, exact_match, wer, cer, paper_bleu, token_bleu "
+        "and your own module:name.",
+    )
     flags.text("tokenize", "BLEU's tokeniser, as sacreBLEU names it: 13a, intl, zh, char, none, flores200 and others.")
 
 
 def decoding_options(arguments: SimpleNamespace) -> dict[str, Any]:
+    from transformer.config import fields
+
     given = {name: getattr(arguments, name, None) for name in (*_DECODING, "dtype")}
+    if (splits := getattr(arguments, "split_sentences", None)) is not None:
+        given["split_sentences"] = fields.convert(bool, splits, "--split_sentences")
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -114,19 +132,16 @@ def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     return model.directed(*languages) if known else model
 
 
-def open_data(arguments: SimpleNamespace, source: str, target: str) -> list["Corpus"]:
+def open_data(
+    arguments: SimpleNamespace, source: str, target: str, templates: tuple[str, str] = ("", "")
+) -> list["Corpus"]:
     from transformer.corpora.corpus import open_corpora
 
-    return open_corpora(data_name(arguments), languages_of(arguments, source, target))
+    return open_corpora(data_name(arguments), languages_of(arguments, source, target), templates=templates)
 
 
 def data_name(arguments: SimpleNamespace) -> str:
-    from transformer.console import log
-
-    if len(set(arguments.data)) > 1:
-        together = shlex.quote(",".join(arguments.data))
-        log.warning(f"Only the last --data is read. To read them all, write --data={together}.")
-    return arguments.data[-1]
+    return ",".join(dict.fromkeys(arguments.data))
 
 
 def languages_of(arguments: SimpleNamespace, source: str, target: str) -> "Languages":

@@ -48,7 +48,7 @@ def windows(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list
 
 
 @contextlib.contextmanager
-def output_stream(path: str | None, input_path: str | None = None) -> Iterator[IO[str]]:
+def output_stream(path: str | None) -> Iterator[IO[str]]:
     if path in (None, "-"):
         yield sys.stdout
         return

@@ -19,9 +19,9 @@ def define_flags(flags: Flags) -> None:
     flags.text("output", "The file to write, which appears only when it is complete. By default, standard output.")
     flags.number("nbest", "Prints JSON Lines with this many hypotheses for each line, and their scores.")
     flags.text("prefix", "Text that every translation must start with.", default="")
-    flags.switch("split_sentences", "Translates each sentence of a line by itself, and joins them into one line again.")
     flags.text("source_language", "For a multilingual model, the input's language. By default, the run's.")
     flags.text("target_language", "For a multilingual model, the language to write. By default, the run's.")
+    shared_flags.define_splitting(flags)
     shared_flags.define_decoding(flags)
 
 
@@ -29,13 +29,12 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.cli.streams import input_windows, output_stream
     from transformer.console import counting_lines, progress_bar
 
-    if arguments.split_sentences and arguments.nbest is not None:
+    options = shared_flags.decoding_options(arguments) | {"prefix": arguments.prefix}
+    if options.get("split_sentences") and arguments.nbest is not None:
         raise UserError("--nbest ranks the translations of one sentence. Leave out it or --split_sentences.")
     windows = input_windows(arguments.input)
-    with output_stream(arguments.output, arguments.input) as output, counting_lines():
+    with output_stream(arguments.output) as output, counting_lines():
         translator = shared_flags.open_model(arguments).directed(arguments.source_language, arguments.target_language)
-        options = shared_flags.decoding_options(arguments) | {"prefix": arguments.prefix}
-        options |= {"split_sentences": True} if arguments.split_sentences else {}
         done = 0
         with progress_bar("Translating", unit=" lines", delay=1 if arguments.input else float("inf")) as bar:
             # The empty window checks the flags before anyone types a line.

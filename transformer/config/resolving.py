@@ -14,6 +14,16 @@ from transformer.plugins import is_plugin
 
 LANGUAGE_MODEL_ADVICE = "For a language model of one-sided text, set data.task=causal_lm."
 
+USUAL_MAX_LENGTH = 64
+# What these keys are while they are unset, until `train` fits them to the data. A run that has begun keeps its own.
+UNTIL_FITTED = {
+    "data.max_length": USUAL_MAX_LENGTH,
+    "data.drop_overlap": True,
+    "decode.max_extra_length": 50,
+    "decode.split_sentences": False,
+    "decode.keep_whitespace": False,
+}
+
 
 def resolve(config: ConfigDict) -> Config:
     model = ModelConfig.of(config)
@@ -31,6 +41,12 @@ def resolve(config: ConfigDict) -> Config:
         group, name = key.split(".")
         return values.setdefault(group, {}).get(name) is None
 
+    if is_unset("data.max_length"):
+        shortest = max(USUAL_MAX_LENGTH, given("data.target_max_length"))
+        data["max_length"] = min(shortest, model.max_positions or shortest, data.get("row_length") or shortest)
+    for key in filter(is_unset, UNTIL_FITTED):
+        group, name = key.split(".")
+        values[group][name] = UNTIL_FITTED[key]
     if is_unset("optimizer.learning_rate"):
         values["optimizer"]["learning_rate"] = (model.d_model * max(given("optimizer.warmup_steps"), 1)) ** -0.5
     if is_unset("optimizer.decay_steps"):
@@ -61,7 +77,7 @@ def resolve(config: ConfigDict) -> Config:
 def _check_task(config: Config) -> None:
     """Whether the architecture can read the task's examples."""
     model, data = config.model, config.data
-    if data.options and not is_plugin(data.task):
+    if data.options and data.has_plain_task:
         raise UserError(f"Nothing reads data.options.{next(iter(data.options))}. They are for a data.task of your own.")
     if data.task == "seq2seq" and not data.source_language:
         raise UserError(f"data.task=seq2seq needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
@@ -72,7 +88,8 @@ def _check_task(config: Config) -> None:
             "data.task=causal_lm has no source for an encoder to read. "
             "Set model.num_encoder_layers=0, or train on pairs with data.task=seq2seq."
         )
-    about_sources = ("directions", "synthetic", "target_max_length", "case_noise", "copy_noise", "source_prefix")
+    about_sources: tuple[str, ...] = ("directions", "synthetic", "target_max_length", "case_noise", "copy_noise")
+    about_sources += ("source_prefix", "source_template")
     given = [f"data.{key}" for key in about_sources if getattr(data, key)]
     if given := given + ["model.prefix_attention"] * model.prefix_attention:
         raise UserError(f"{given[0]} is about sources, and data.task=causal_lm has none. Use data.task=seq2seq.")

@@ -56,6 +56,8 @@ class ModelConfig:
     d_v: Positive
     dropout: Tunable[Fraction]
     attention_dropout: Tunable[Fraction] = 0.0
+    activation_dropout: Tunable[Fraction] = 0.0
+    output_dropout: Tunable[Fraction] = 0.0
     token_dropout: Tunable[Fraction] = 0.0
     norm: Literal["post", "pre"]
     norm_type: Literal["layer", "rms"] = "layer"
@@ -131,7 +133,7 @@ class ModelConfig:
         if self.prefix_attention and self.has_encoder:
             raise UserError(
                 "model.prefix_attention is for the prompt of a decoder-only model. An encoder attends both ways "
-                "already. Leave it out, or set model.num_encoder_layers=0."
+                "already. Set it to false, or set model.num_encoder_layers=0."
             )
 
     @property
@@ -171,7 +173,12 @@ class DataConfig:
     directions: Inherited[Directions] = ""
     temperature: Annotated[float, Must("1 or more", lambda x: x >= 1)] = 1.0
     source_prefix: Inherited[str] = ""
+    source_template: Inherited[str] = ""
+    target_template: Inherited[str] = ""
     vocab_size: Inherited[Positive]
+    vocabulary_type: Inherited[Literal["bpe", "char", "byte"]] = "bpe"
+    add_pieces: Count = 0
+    new_tokens: Count = 0  # `train` fills it in.
     vocabulary: Resumable[str] = ""
     vocabulary_sample: Positive = 1_000_000
     max_length: Inherited[RowLength]
@@ -180,7 +187,7 @@ class DataConfig:
     truncate: Inherited[bool] = False
     max_length_ratio: Annotated[float, Must("1 or more, or 0 for no limit", lambda x: x == 0 or x >= 1)] = 0.0
     drop_duplicates: bool = False
-    drop_overlap: bool = False
+    drop_overlap: bool
     bpe_dropout: Fraction = 0.0
     case_noise: Share = 0.0
     copy_noise: Share = 0.0
@@ -208,13 +215,13 @@ class DataConfig:
 
     @property
     def has_plain_task(self) -> bool:
-        """Whether a record is one example, whose target tokens all have the weight 1."""
+        """Whether it has no options and no chance, and makes one example of a record, with every weight 1."""
         return self.task in ("seq2seq", "causal_lm")
 
     @property
     def variants(self) -> int:
         """How many versions of the training text are prepared."""
-        is_noised = self.bpe_dropout or self.case_noise or self.copy_noise or self.transform or is_plugin(self.task)
+        is_noised = self.bpe_dropout or self.case_noise or self.copy_noise or self.transform or not self.has_plain_task
         return self.noise_variants if is_noised else 1
 
 
@@ -229,6 +236,7 @@ class TrainConfig:
     label_smoothing: Fraction
     r_drop: NonNegative = 0.0
     teacher: Resumable[str] = ""
+    teacher_copies: tuple[str, ...] = fields.not_a_key(())  # Where the run keeps each teacher, once it does.
     teacher_weight: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
     objective: Code = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
@@ -285,10 +293,12 @@ class DecodeConfig:
     alpha: Annotated[float, Must("from 0 to 10", lambda x: 0 <= x <= 10)]
     length_penalty: Literal["gnmt", "power"]
     max_extra_length: Length
-    stopping: Literal["exact", "first"] = "exact"
+    stopping: Literal["exact", "first", "heuristic"] = "exact"
     min_tokens: Length = 0
     max_tokens: Length = 0
     no_repeat_ngram: Annotated[int, Must("from 0 to 32", lambda n: 0 <= n <= 32)] = 0
+    repetition_penalty: PositiveReal = 1.0
+    renormalize: bool = False
     force_first: bool = True
     force_last: bool = False
     temperature: PositiveReal = 1.0
@@ -296,7 +306,8 @@ class DecodeConfig:
     top_p: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
     samples: Annotated[int, Must("from 1 to 1024", lambda n: 1 <= n <= 1024)] = 16
     seed: Seed = 0
-    keep_whitespace: bool = False
+    keep_whitespace: bool
+    split_sentences: bool
     batch_size: Runtime[Positive] = 64
     dtype: Dtype = "auto"
     checkpoint: Checkpoint

@@ -18,7 +18,17 @@ from transformer.corpora.formats.columns import require_columns
 from transformer.corpora.formats.headerless import named_directions
 from transformer.corpora.formats.huggingface import Dataset, find_commit, read_dataset
 from transformer.corpora.formats.tfds import read_tfds
-from transformer.corpora.languages import UNLABELLED, Lacking, Languages, Pair, Record, flag, is_language
+from transformer.corpora.languages import (
+    UNLABELLED,
+    Lacking,
+    Languages,
+    Pair,
+    Record,
+    flag,
+    is_language,
+    line_of,
+    numbered,
+)
 from transformer.corpora.names import listed_names, resolve_name, stated_languages, ways_to_split
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.corpora.text import File, explaining_damage, plain_name
@@ -79,9 +89,10 @@ def open_corpus(
     corpus = _open(name, languages, root, source, joining if joining.columns else NO_TEMPLATES)
 
     def around_the_sides() -> Iterator[Record]:
-        for text, *targets in corpus.examples():
-            first, *others = (joining.fill((text, target), {}) for target in targets)
-            yield first[0], first[1], *[target for _, target in others]
+        for record in corpus.examples():
+            first, *others = (joining.fill((record[0], target), {}) for target in record[1:])
+            further = [target for _, target in others]
+            yield (first[0], first[1], *further) if further else numbered(first, line_of(record))
 
     examples = corpus.examples if joining.columns else around_the_sides
     return dataclasses.replace(corpus, examples=examples, fingerprint=lambda: [corpus.fingerprint(), *joining])
@@ -161,7 +172,8 @@ def _turned(name: str, bare_name: str, stated: Languages, languages: Languages, 
 
     def examples() -> Iterator[Pair]:
         try:
-            yield from (("" if source is None else pair[source], pair[target]) for pair in corpus.as_written())
+            for record in corpus.examples():
+                yield numbered(("" if source is None else record[source], record[target]), line_of(record))
         except Lacking:
             raise has_its_own from None
 

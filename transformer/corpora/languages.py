@@ -39,6 +39,23 @@ AS_IT_STANDS = Languages("source", "target")
 UNLABELLED = Unlabelled(*AS_IT_STANDS)
 
 
+class NumberedPair(tuple[str, str]):
+    """From a file in which some lines are not pairs, such as a table with a header and empty rows."""
+
+    line: int
+
+
+def numbered(pair: Pair, line: int | None) -> Pair:
+    if line is None:
+        return pair
+    (with_line := NumberedPair(pair)).line = line
+    return with_line
+
+
+def line_of(record: Record) -> int | None:
+    return getattr(record, "line", None)
+
+
 class Lacking(UserError):
     """A corpus or a model does not have the language that was asked for."""
 

@@ -1,10 +1,11 @@
 """Learns the vocabulary and makes the task's examples, once, into `data.cache`."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,13 @@ from transformer.corpora.names import resolve_name
 from transformer.corpora.sets import TextSet
 from transformer.data.cache import cached
 from transformer.data.loader import Variant
-from transformer.data.noise import code_fingerprint, noise_fingerprint
+from transformer.data.noise import noise_fingerprint
 from transformer.data.splits import Splits, describe
+from transformer.data.tasks import task_fingerprint
 from transformer.data.tokenising import read_examples, teachers_margin, tokenise, tokenizer_for
 from transformer.data.train_tokenizer import train_tokenizer
 from transformer.errors import UserError
-from transformer.plugins import is_plugin
-from transformer.tokenizers.protocol import Tokenizer
+from transformer.tokenizers.protocol import Tokenizer, framing_of
 from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 
 
@@ -42,6 +43,7 @@ class PreparedData:
     cut: dict[str, int]
     hashes: dict[str, str]  # Of each split's content, whatever its format and place.
     folder: Path
+    revisions: dict[str, str]  # Of each dataset on the Hub.
 
     @property
     def fields(self) -> list[str]:
@@ -51,8 +53,14 @@ class PreparedData:
 
 def prepare(config: Config, tokenizer: Tokenizer | None = None, teachers: Sequence[DataConfig] = ()) -> PreparedData:
     """A run that has a tokenizer already passes it in. Each of `teachers` says how one frames its sources."""
-    try:
+    with advising_on_pairs(config):
         return _prepare(config, Splits(config.data), tokenizer, teachers)
+
+
+@contextlib.contextmanager
+def advising_on_pairs(config: Config) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         is_about_pairs = re.search(r"Found no corpus|column|--(source|target)_language", str(error))
         if config.has_prompts and config.data.task == "seq2seq" and is_about_pairs:
@@ -71,13 +79,12 @@ def _prepare(
         storage.write_json(epath.Path(folder / "summary.json"), {"variants": variants, "held_out": splits.held_out})
 
     own_framings = {
-        n: [one.source_prefix, bool(one.synthetic)]
+        n: [framing_of(one), bool(one.synthetic)]
         for n, one in enumerate(teachers)
         if teachers_margin(data, one, tokenizer)
     }
-    task = [code_fingerprint(data.task), data.options, tokenizer.sha256, data.source_prefix, own_framings]
+    task = [task_fingerprint(config, tokenizer), own_framings]
     limits = [data.max_lengths, config.longest_example, data.truncate, data.max_length_ratio]
-    limits += [config.model.has_encoder] * is_plugin(data.task)  # Its sources are checked for an encoder.
     noise = [*noise_fingerprint(data), data.bpe_dropout, data.variants]
     folder = cached(data.cache, "tokens", [splits.fingerprint, task, limits, noise], build)
 
@@ -98,7 +105,8 @@ def _prepare(
     }
     _report(splits, variants[0], summaries[0])
     hashes = _hashes(summaries, variants, held_out)
-    return PreparedData(tokenizer, variants, held_out, summaries[0]["dropped"], summaries[0]["cut"], hashes, folder)
+    dropped, cut = summaries[0]["dropped"], summaries[0]["cut"]
+    return PreparedData(tokenizer, variants, held_out, dropped, cut, hashes, folder, splits.revisions)
 
 
 def named_vocabulary(config: DataConfig) -> SentencePieceTokenizer | None:
@@ -125,8 +133,8 @@ def _report(splits: Splits, variant: Variant, summary: dict[str, Any]) -> None:
         f"{len(pairs.lengths):,} training {kind}, {len(pairs.tokens):,} tokens{noised}. Dropped: {describe(dropped)}."
     )
     too_long = sum(count for reason, count in dropped.items() if reason.startswith("longer"))
-    if too_long > len(pairs.lengths) / 10:
-        log.warning(f"{too_long:,} pairs are dropped as too long. data.truncate=true would cut them instead.")
+    if too_long > len(pairs.lengths) / 50:
+        log.warning(f"{too_long:,} pairs are dropped as too long. To keep them, raise data.max_length.")
     for column, side in enumerate(("source", "target")):
         if lost := cut.get(f"{side}_pieces"):
             share, most = lost / (lost + pairs.lengths[:, column].sum()), config.max_lengths[column]

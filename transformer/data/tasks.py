@@ -1,7 +1,7 @@
 """`data.task`: a task turns records into examples, and knows nothing of the architecture that reads them."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -11,41 +11,52 @@ from transformer import plugins
 from transformer.config.schema import Config
 from transformer.corpora.languages import Pair
 from transformer.data.batch import Example
+from transformer.data.noise import code_fingerprint
 from transformer.tokenizers.protocol import Tokenizer
 
-Task = Callable[[Sequence[Pair], Tokenizer], list[Example]]
+Rng = np.random.Generator
+Options = Mapping[str, Any]
+Task = Callable[[Sequence[Pair], Tokenizer, Rng, Options], list[Example]]
 
 
-def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer) -> list[Example]:
+def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
     sources, targets = zip(*records, strict=True)
     return list(map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target")))
 
 
-def causal_lm(records: Sequence[Pair], tokenizer: Tokenizer) -> list[Example]:
+def causal_lm(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
     return [Example([], target) for target in tokenizer.framed([text for _, text in records], "target")]
 
 
 _TASKS: dict[str, Task] = {"seq2seq": seq2seq, "causal_lm": causal_lm}
 
 
-def make_task(config: Config, seed: Sequence[int]) -> Task:
-    return _TASKS.get(config.data.task) or _OwnTask(config, np.random.default_rng(seed))
+def make_task(config: Config) -> Callable[[Sequence[Pair], Tokenizer, Rng], list[Example]]:
+    task, options = _TASKS.get(config.data.task) or _OwnTask(config), MappingProxyType(config.data.options)
+    return lambda records, tokenizer, rng: task(records, tokenizer, rng, options)
+
+
+def task_fingerprint(config: Config, tokenizer: Tokenizer) -> list[object]:
+    """All that the examples depend on, besides the records."""
+    data, is_checked = config.data, plugins.is_plugin(config.data.task) and config.model.has_encoder
+    templates = [data.source_prefix, data.source_template, data.target_template]
+    return [code_fingerprint(data.task), data.options, tokenizer.sha256, templates, is_checked]
 
 
 class _OwnTask:
     """Calls a researcher's function on each record, and checks every example that it makes."""
 
-    def __init__(self, config: Config, rng: np.random.Generator) -> None:
+    def __init__(self, config: Config) -> None:
         self._function = plugins.load("data.task", config.data.task)
         self._refusal = functools.partial(plugins.refusal, "data.task", config.data.task)
-        self._config, self._rng = config, rng
+        self._config = config
         self._fields: set[str] | None = None
 
-    def __call__(self, records: Sequence[Pair], tokenizer: Tokenizer) -> list[Example]:
-        examples, options = list[Example](), MappingProxyType(self._config.data.options)
+    def __call__(self, records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
+        examples: list[Example] = []
         with plugins.explaining_mistakes():
             for source, target in records:
-                made = self._function({"source": source, "target": target}, tokenizer, self._rng, options)
+                made = self._function({"source": source, "target": target}, tokenizer, rng, options)
                 if not isinstance(made, Iterable | None):
                     raise self._refusal(f"returns {plugins.describe(made)}")
                 examples += [made] if isinstance(made, Example) else made or ()
@@ -75,5 +86,6 @@ class _OwnTask:
         ):
             is_finite = values.dtype.kind in "biuf" and np.isfinite(values).all()
             if not is_finite or values.shape not in ((), (len(example.target),)):
-                return f"{name} that are neither a finite number nor one for each target token"
+                counts = f"{values.size} for {len(example.target)}"
+                return f"{name} that are neither a finite number nor one for each target token ({counts})"
         return "a weight below 0" if np.min(example.weights) < 0 else None

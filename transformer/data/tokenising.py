@@ -20,7 +20,7 @@ from transformer.data.splits import Splits
 from transformer.data.tasks import make_task
 from transformer.errors import UserError
 from transformer.tokenizers.bpe_dropout import BpeDropout
-from transformer.tokenizers.protocol import SYNTHETIC_TAG, Tokenizer
+from transformer.tokenizers.protocol import SYNTHETIC_TAG, Tokenizer, framing_of
 
 _RECORDS_AT_ONCE = 20_000
 _CHARACTERS_AT_ONCE = 8_000_000
@@ -37,9 +37,10 @@ def tokenizer_for(corpus: Corpus, tokenizer: Tokenizer, config: DataConfig) -> T
 
 def teachers_margin(student: DataConfig, teacher: DataConfig, tokenizer: Tokenizer) -> int:
     """How many more tokens than its student a teacher may need for a source. It is 0 if they read it alike."""
-    if teacher.source_prefix == student.source_prefix and (teacher.synthetic or not student.synthetic):
+    if framing_of(teacher) == framing_of(student) and (teacher.synthetic or not student.synthetic):
         return 0
-    return len(tokenizer.encode(teacher.source_prefix, "source")) + 4  # A prefix may change how the first word splits.
+    framings = ("".join(framing_of(teacher.towards(*languages))) for languages in teacher.every_direction)
+    return max(map(len, tokenizer.encode(list(framings), "source"))) + 4  # The words next to them may split anew.
 
 
 def tokenise(
@@ -47,17 +48,17 @@ def tokenise(
 ) -> dict[str, Any]:
     """Returns the size of each corpus, what was dropped and cut, and a hash of the examples."""
     data, dropped, cut = config.data, Counts(), Counts()
-    sizes, digest = [0] * len(splits.corpora), hashlib.sha256()
-    task = make_task(config, [data.seed, variant, 1])
+    sizes, digest, has_loss = [0] * len(splits.corpora), hashlib.sha256(), False
+    task, rng = make_task(config), np.random.default_rng([data.seed, variant, 1])
     dropout = BpeDropout(tokenizer, data.bpe_dropout, f"{data.seed} {variant}") if data.bpe_dropout else None
     if dropout and not data.has_plain_task:
         raise UserError(f"data.bpe_dropout would part the tokens of {data.task} from their weights. Set it to 0.")
     title = f"Tokenising variant {variant + 1} of {data.variants}" if data.variants > 1 else "Tokenising"
     records = progress_bar(title, Noise(data, variant)(splits.training_pairs(dropped)), unit=" pairs", unit_scale=True)
 
-    for index, chunk in _chunks(iter(records), dropped):
+    for index, chunk in chunks(iter(records), dropped):
         directed = tokenizer_for(splits.corpora[index], tokenizer, data)
-        examples = task(chunk, directed)
+        examples = task(chunk, directed, rng)
         if dropout:
             examples = list(
                 map(Example, dropout([one.source for one in examples]), dropout([one.target for one in examples]))
@@ -68,6 +69,7 @@ def tokenise(
         keep = _within_limits(made.lengths, config, dropped)
         digest.update(_append(folder / str(variant), made, keep, tokenizer))
         sizes[index] += int(keep.sum())
+        has_loss = has_loss or any(np.any(one.weights) for one in examples)
         for number, teacher in enumerate(teachers):
             if margin := teachers_margin(data, teacher, tokenizer):
                 theirs = tokenizer_for(splits.corpora[index], tokenizer, teacher)
@@ -78,6 +80,8 @@ def tokenise(
                 _append(folder / f"{variant}-teacher-{number}", Examples.of(reframed, directed.start), keep, tokenizer)
     if not sum(sizes):
         raise splits.nothing_left(+dropped)
+    if not has_loss:
+        raise UserError(f"data.task={data.task} gives every token the weight 0, so nothing would be learnt.")
     _require_every_direction(splits, sizes)
     return {"sizes": sizes, "dropped": +dropped, "cut": +cut, "sha256": digest.hexdigest()}
 
@@ -118,7 +122,7 @@ def _token_type(tokenizer: Tokenizer) -> type:
     return np.uint16 if tokenizer.size <= 2**16 else np.uint32
 
 
-def _chunks(records: Iterator[tuple[int, Pair | None]], dropped: Counts) -> Iterator[tuple[int, list[Pair]]]:
+def chunks(records: Iterator[tuple[int, Pair | None]], dropped: Counts) -> Iterator[tuple[int, list[Pair]]]:
     """As many records of one corpus as are worth encoding together, and fewer if they are long."""
     for index, of_corpus in itertools.groupby(records, key=lambda item: item[0]):
         chunk, characters = [], 0

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,26 +19,32 @@ from transformer.tokenizers.sentencepiece import FILE, SentencePieceTokenizer
 
 
 def train_tokenizer(splits: Splits) -> SentencePieceTokenizer:
-    # What copy noise adds is random. Pieces learnt from it would be wasted, and it is copied best in small ones.
     config = dataclasses.replace(splits.config, copy_noise=0.0)
     tags = [language_tag(languages.target) for languages in splits.directions if config.directions]
     tags += [SYNTHETIC_TAG] if config.synthetic else []
 
     def learn(folder: Path) -> None:
-        sentences = _sample(splits, Noise(config, variant=0))
-        log.info(f"Learning a vocabulary of {config.vocab_size:,} from {len(sentences):,} sentences.")
-        vocabulary = SentencePieceTokenizer.learn(sentences, config.vocab_size, reserved=list(dict.fromkeys(tags)))
+        sentences, reserved = sample_sentences(splits), list(dict.fromkeys(tags))
+        if config.vocabulary_type == "bpe":
+            log.info(f"Learning a vocabulary of {config.vocab_size:,} from {len(sentences):,} sentences.")
+            vocabulary = SentencePieceTokenizer.learn(sentences, config.vocab_size, reserved)
+        else:
+            characters = set(itertools.chain.from_iterable(sentences)) if config.vocabulary_type == "char" else set()
+            vocabulary = SentencePieceTokenizer.of_characters(characters, reserved)
         (folder / FILE).write_bytes(vocabulary.files[FILE])
 
-    depends_on = [splits.fingerprint, config.vocab_size, config.vocabulary_sample, noise_fingerprint(config)]
+    depends_on = [splits.fingerprint, config.vocabulary_type, config.vocab_size, config.vocabulary_sample]
+    depends_on += [noise_fingerprint(config)]
     if config.temperature != 1:
         depends_on += [config.temperature, [corpus.weight for corpus in splits.corpora]]
     return SentencePieceTokenizer.load(epath.Path(cached(config.cache, "vocabulary", depends_on, learn) / FILE))
 
 
-def _sample(splits: Splits, noise: Noise) -> list[str]:
+def sample_sentences(splits: Splits) -> list[str]:
     """At most `vocabulary_sample` sentences of all the languages, drawn evenly from the balanced directions."""
     config, dropped = splits.config, collections.Counter[str]()
+    # What copy noise adds is random. Pieces learnt from it would be wasted, and it is copied best in small ones.
+    noise = Noise(dataclasses.replace(config, copy_noise=0.0), variant=0)
     rng, size, repeats = random.Random(config.seed), config.vocabulary_sample, _repeats(splits)
 
     def sentences() -> Iterator[str]:

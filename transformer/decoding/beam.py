@@ -1,9 +1,11 @@
-"""Beam search, with two rules for when to stop.
+"""Beam search, with three rules for when to stop.
 
 `exact`: each step keeps the `beam_size` most likely extensions, and those that end leave the beam. It stops when no
 live hypothesis could still win. So a beam of 1 is greedy, and one as wide as the search space is exhaustive.
 
 `first`: the next most likely take the places of those that end, and it stops once `beam_size` have ended.
+
+`heuristic`: as `first`, but it goes on while the best live hypothesis, were it to end now, would be among them.
 """
 
 import jax
@@ -11,7 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.decoding.processors import ban_tokens
+from transformer.decoding.processors import ban_tokens, penalise_repeats
 from transformer.decoding.search import Constraints, Hypotheses, SearchOptions
 from transformer.decoding.top_k import take, top_candidates
 
@@ -67,10 +69,12 @@ class Beam(struct.PyTreeNode):
         # A log-probability only falls and the penalty only grows, so this is the best score still within reach.
         could_win = ~ends & (log_probabilities / length_penalty(limits, constraints) > found.scores[:, -1:])
         is_alive = self.is_alive & could_win.any(axis=1)
-        if options.stopping == "first":
+        if options.stopping != "exact":
             alive, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probabilities), beams)
             parents, last = take(parents, kept), take(last, kept)
-            tokens, is_alive = self._extended(parents, last), is_alive & (ended < beams)
+            is_promising = (alive[:, :1] / length_penalty(lengths, constraints) > found.scores[:, -1:])[:, 0]
+            is_alive &= ended < beams if options.stopping == "first" else is_promising
+            tokens = self._extended(parents, last)
         else:
             alive = jnp.where(could_win, log_probabilities, -jnp.inf)
         positions = self.positions + self.is_alive
@@ -79,11 +83,18 @@ class Beam(struct.PyTreeNode):
     def _candidates(self, logits: Float[Array, "batch beams vocab"]) -> tuple[Array, Array, Array]:
         """The best allowed extensions: their log-probabilities, their parents and their tokens."""
         options = self.options
+        written = self.constraints, self.tokens, self.positions
+        # Transformers penalises the logits of a greedy search, and the log-probabilities of a beam.
+        logits = penalise_repeats(logits, options.repetition_penalty, *written) if options.beam_size == 1 else logits
         normaliser = jax.nn.logsumexp(logits, axis=-1)
+        if options.beam_size > 1 and options.repetition_penalty != 1:
+            logits = penalise_repeats(logits - normaliser[..., None], options.repetition_penalty, *written)
+            normaliser = jnp.zeros_like(normaliser)
         # A ban that waits for the sum can be written over the logits. One that does not needs a copy of them.
         never = normaliser[..., None] - jnp.inf
-        allowed = ban_tokens(logits, options, self.constraints, self.tokens, self.positions, never)
-        count = options.beam_size * (2 if options.stopping == "first" else 1)
+        allowed = ban_tokens(logits, options, *written, never)
+        normaliser = jax.nn.logsumexp(allowed, axis=-1) if options.renormalize else normaliser
+        count = options.beam_size * (1 if options.stopping == "exact" else 2)
         candidates = top_candidates(allowed, self.log_probabilities - normaliser, count)
         if not options.force_last:
             return candidates

@@ -1,4 +1,4 @@
-"""Logits processors: they ban the tokens that may not come next."""
+"""Logits processors: they ban the tokens that may not come next, and penalise repeats."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -27,6 +27,24 @@ def ban_tokens(
         kinds.append(jnp.where(repeats == options.eos, _NONE, repeats))  # The end must stay possible.
     banned = jnp.concatenate([jnp.broadcast_to(kind, (batch, beams, kind.shape[-1])) for kind in kinds], axis=-1)
     return logits.at[jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], banned].set(never, mode="drop")
+
+
+def penalise_repeats(
+    scores: Float[Array, "batch beams vocab"],
+    penalty: float,
+    constraints: Constraints,
+    tokens: Int[Array, "batch beams length"],
+    positions: Int[Array, " batch"],
+) -> Float[Array, "batch beams vocab"]:
+    """Keskar et al. 2019, as Transformers has it: a token that has been read or written has its score made worse."""
+    if penalty == 1:
+        return scores
+    batch, beams, _ = scores.shape
+    history = jnp.concatenate([jnp.broadcast_to(constraints.starts[:, None, None], (batch, beams, 1)), tokens], axis=-1)
+    seen = _repeats(history, constraints.source_lengths, positions + 1, 1)
+    places = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], seen
+    old = scores.at[places].get(mode="clip")
+    return scores.at[places].set(jnp.where(old < 0, old * penalty, old / penalty), mode="drop")
 
 
 def _repeats(

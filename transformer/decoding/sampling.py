@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from transformer.decoding.processors import ban_tokens
+from transformer.decoding.processors import ban_tokens, penalise_repeats
 from transformer.decoding.search import Constraints, Hypotheses, SamplingParameters, SearchOptions
 
 
 def reshape_distribution(
-    log_probabilities: Float[Array, "batch vocab"], top_k: int, parameters: SamplingParameters
+    logits: Float[Array, "batch vocab"], top_k: int, parameters: SamplingParameters
 ) -> Float[Array, "batch vocab"]:
     """Logits after the temperature, then top-k, then top-p. Tokens tied with the last one kept are kept too."""
-    logits = (log_probabilities - log_probabilities.max(-1, keepdims=True)) / parameters.temperature[:, None]
+    logits = (logits - logits.max(-1, keepdims=True)) / parameters.temperature[:, None]
     if 0 < top_k < logits.shape[-1]:
         largest, _ = jax.lax.top_k(logits, top_k)  # A slice of these would make XLA sort the whole vocabulary.
         logits = jnp.where(logits >= largest.min(-1, keepdims=True), logits, -jnp.inf)
@@ -80,8 +80,11 @@ class Sample(struct.PyTreeNode):
         return Hypotheses(self.tokens[:, None], self.positions[:, None], log_probabilities, log_probabilities)
 
     def advance(self, logits: Float[Array, "batch 1 vocab"]) -> "Sample":
-        next_token = jax.nn.log_softmax(logits)
-        allowed = ban_tokens(next_token, self.options, self.constraints, self.tokens[:, None], self.positions)[:, 0]
+        next_token, written = jax.nn.log_softmax(logits), (self.constraints, self.tokens[:, None], self.positions)
+        allowed = ban_tokens(
+            penalise_repeats(logits, self.options.repetition_penalty, *written), self.options, *written
+        )
+        allowed = allowed[:, 0]
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)
         # One uniform number a row and the inverse CDF, where `categorical` would draw a number for every token.
         draw = jax.vmap(lambda key, p: jax.random.choice(key, len(p), p=p))

@@ -22,6 +22,8 @@ class SearchOptions(NamedTuple):
     stopping: str
     top_k: int
     no_repeat_ngram: int
+    repetition_penalty: float
+    renormalize: bool
     force_last: bool
     eos: int
     banned: tuple[int, ...]
@@ -29,9 +31,11 @@ class SearchOptions(NamedTuple):
 
     @classmethod
     def of(cls, config: DecodeConfig, eos: int, banned: tuple[int, ...], nbest: int = 1) -> "SearchOptions":
-        of_all = (config.no_repeat_ngram, config.force_last, eos, banned)
+        of_all = (config.no_repeat_ngram, config.repetition_penalty, config.renormalize, config.force_last, eos, banned)
+        if config.strategy == "beam" and config.stopping == "heuristic" and config.beam_size > 1:
+            return cls("beam", config.beam_size, "heuristic", 0, *of_all, config.beam_size)  # It needs all that end.
         if config.strategy == "beam":
-            return cls("beam", config.beam_size, config.stopping, 0, *of_all, nbest)
+            return cls("beam", config.beam_size, config.stopping.replace("heuristic", "first"), 0, *of_all, nbest)
         return cls("sample", 1, "", config.top_k, *of_all, 1)
 
 

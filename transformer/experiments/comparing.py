@@ -137,7 +137,7 @@ def _read(
     first = next((run for group in runs.values() for run in group if run.outputs), None)
     references = first.outputs.references if first and first.outputs else None
     if given:
-        own = read_references(given, language or (references.language if references else "de"))
+        own = read_references(given, language or (references.language if references else ""))
         is_same_text = references is not None and len(references.first) == len(own.first)
         references = dataclasses.replace(own, sources=references.sources) if references and is_same_text else own
 

@@ -19,13 +19,14 @@ from transformer.sharding.processes import share_out
 Scores = dict[str, Any]
 
 _LARGEST_EXPONENT = 700.0
+_COUNTS = ("sentences", "unknown_sentences", "long_sentences")
 
 
 class Model(Protocol):
     @property
     def config(self) -> Config: ...
     def directed(self, source_language: str, target_language: str) -> "Model": ...
-    def nbest(self, sentences: Sequence[str], count: int, *, line_numbers: Sequence[int]) -> list[list[Any]]: ...
+    def translate(self, sentences: Sequence[str], **options: Any) -> list[str]: ...
     def score_examples(self, pairs: Sequence[Pair], *, line_numbers: Sequence[int]) -> Sequence[Any]: ...
 
 
@@ -37,11 +38,16 @@ class Evaluation(NamedTuple):
 
 
 def evaluate_sets(
-    model: Model, sets: Sequence[TextSet], metrics: Sequence[str] | None, tokenize: str | None = None, **options: Any
+    model: Model,
+    sets: Sequence[TextSet],
+    metrics: Sequence[str] | None,
+    tokenize: str | None = None,
+    place: str = "",
+    **options: Any,
 ) -> Evaluation:
     """The scores are the first set's, with each named one under `sets`. With no metrics, nothing is translated.
 
-    A set's scores are the mean of its directions, each of which is under `directions`.
+    A set's scores are the mean of its directions, each of which is under `directions`. Warnings name the `place`.
     """
     of_sets, outputs = dict[str, Scores](), dict[str, Outputs]()
     is_multilingual = any(one.languages != sets[0].languages for one in sets)
@@ -50,7 +56,8 @@ def evaluate_sets(
         for _, languages, records in directions:
             direction = str(languages) if is_multilingual else ""
             directed = model.directed(*languages) if model.config.data.directions else model
-            of_directions[direction], written = evaluate(directed, records, metrics, tokenize, **options)
+            with counting_lines(" ".join(filter(None, (place, name, direction)))):
+                of_directions[direction], written = evaluate(directed, records, metrics, tokenize, **options)
             outputs |= {".".join(filter(None, (name, direction))): written} if written else {}
         of_sets[name] = _mean(of_directions) | {"directions": of_directions} if is_multilingual else of_directions[""]
     return Evaluation(of_sets[sets[0].name] | ({"sets": of_sets} if sets[0].name else {}), outputs)
@@ -74,8 +81,8 @@ def evaluate(
         return _measure_loss(model, records, **options), None
 
     def translate(share: range) -> Sequence[str]:
-        found = model.nbest([records[i][0] for i in share], 1, line_numbers=[i + 1 for i in share], **options)
-        return [best[0].text if best else "" for best in found]
+        sources, lines = [records[i][0] for i in share], [i + 1 for i in share]
+        return model.translate(sources, line_numbers=lines, **{"split_sentences": False} | options)
 
     references = References.of(records, model.config.data.target_language, tokenize)
     scorers_of(metrics, references.language, tokenize)  # Refuses a wrong one before the work.
@@ -88,23 +95,29 @@ def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Sc
     """`loss` is the unsmoothed cross-entropy of a token, in nats, and `perplexity` is its exponential."""
 
     def score(share: range) -> Sequence[Any]:
-        return model.score_examples([records[i][:2] for i in share], line_numbers=[i + 1 for i in share], **options)
+        scored = model.score_examples([records[i][:2] for i in share], line_numbers=[i + 1 for i in share], **options)
+        return [(*one, one.unknown) for one in scored]
 
-    log_probabilities, tokens = zip(*share_out(score, len(records)), strict=True)
-    return _of_loss(-math.fsum(log_probabilities) / (sum(tokens) or 1)) | {"sentences": len(records)}
+    scored = share_out(score, len(records))
+    kept = [(total, tokens) for total, tokens, _ in scored if total is not None]
+    loss = -math.fsum(total for total, _ in kept) / (sum(tokens for _, tokens in kept) or 1) if kept else None
+    unknown = sum(bool(count) for *_, count in scored)
+    left_out = {"unknown_sentences": unknown, "long_sentences": len(records) - len(kept) - unknown}
+    return _of_loss(loss) | {"sentences": len(records)} | {key: count for key, count in left_out.items() if count}
 
 
-def _of_loss(loss: float) -> Scores:
-    return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+def _of_loss(loss: float | None) -> Scores:
+    return {"loss": loss, "perplexity": None if loss is None else math.exp(min(loss, _LARGEST_EXPONENT))}
 
 
 def _mean(of_directions: dict[str, Scores]) -> Scores:
     """Each direction counts alike. A signature is kept only if all share it."""
     mean: Scores = {}
     for key, value in next(iter(of_directions.values())).items():
-        values = [scores[key] for scores in of_directions.values()]
-        if isinstance(value, float):
-            mean[key] = statistics.fmean(values)
+        values = [scores.get(key) for scores in of_directions.values()]
+        if all(isinstance(one, float) for one in values):
+            mean[key] = statistics.fmean(values)  # type: ignore[arg-type]
         elif all(other == value for other in values):
             mean[key] = value
-    return mean | _of_loss(mean["loss"]) | {"sentences": sum(one["sentences"] for one in of_directions.values())}
+    counts = {key: sum(one.get(key, 0) for one in of_directions.values()) for key in _COUNTS}
+    return mean | _of_loss(mean.get("loss")) | {key: count for key, count in counts.items() if count}

@@ -1,5 +1,7 @@
 """`run.module`: a loaded model as an NNX module, whose edits every method sees."""
 
+import copy
+import dataclasses
 from typing import Any
 
 import jax
@@ -29,6 +31,8 @@ class LiveModel:
         (graph, arrays), loaded = split(self._weights), self._graphs[0]
         if not self._other_edits():  # Then what has been compiled still serves.
             graph, arrays = loaded, {name: arrays[name] for name in (*loaded.parameters, *loaded.buffers)}
+        else:  # A list that is later edited in place must not change the graph that was compiled.
+            graph = dataclasses.replace(graph, graphdef=copy.deepcopy(graph.graphdef))
         return Ensemble.of([(graph, arrays)], self.max_length)
 
     @property
@@ -58,7 +62,8 @@ class LiveModel:
         if changed := self._other_edits():
             raise UserError(
                 f"Only the weights' values can be saved, but the module's {changed[0]} differs from its config. "
-                "Make that change in a layer of your own, and name it in model.encoder_layer or model.decoder_layer."
+                "Set a weight in place, as in kernel[...] = 0. Make any other change in a layer of your own, and name "
+                "it in model.encoder_layer or model.decoder_layer."
             )
         arrays = jax.device_put(arrays, jax.local_devices()[0])
         parameters = {name: arrays[name].astype(np.float32) for name in graph.parameters}
@@ -81,11 +86,13 @@ def _all_but_the_weights(model: Transformer) -> dict[str, Any]:
     for path, module in nnx.iter_modules(model):
         for name, value in {"class": type(module), **vars(module)}.items():
             if (
-                not name.startswith("_")
+                not name.startswith(("__", "_pytree__", "_object__"))
                 and name not in ("deterministic", "use_running_average")
                 and not nnx.is_data(value)
             ):
-                found[".".join(map(str, (*path, name)))] = value
+                found[".".join(map(str, (*path, name)))] = (
+                    copy.deepcopy(value) if isinstance(value, list | dict | set) else value
+                )
     return found
 
 

@@ -12,11 +12,12 @@ from transformer.inference.translator import Origin, Translator
 from transformer.model.state import Arrays, Graph, ModelDef, split
 from transformer.runs import code, migrations
 from transformer.runs.checkpoints import Checkpoints
-from transformer.runs.weights import load_weights
+from transformer.runs.weights import chosen_steps, load_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding.devices import compute_dtype
 from transformer.sharding.mesh import local_mesh
 from transformer.storage import Location, explaining_denial
+from transformer.tokenizers.protocol import framing_of
 
 
 @explaining_denial()
@@ -38,7 +39,6 @@ def load(
     configs, tokenizers = [run.read_config() for run in workdirs], [run.read_tokenizer() for run in workdirs]
     mesh, members = local_mesh(), []
     for run, config, tokenizer in zip(workdirs, configs, tokenizers, strict=True):
-        code.require_trust(run, list(config.model.plugins.values()), trust_code)
         if tokenizer.sha256 != tokenizers[0].sha256:
             raise UserError(
                 f"{run} and {workdirs[0]} have different vocabularies, so they cannot be an ensemble. "
@@ -46,17 +46,20 @@ def load(
             )
         if config.data.direction != (first := configs[0].data.direction):
             raise UserError(f"{run} is {config.data.direction} and {workdirs[0]} is {first}. An ensemble needs one.")
-        if config.data.source_prefix != configs[0].data.source_prefix:
-            raise UserError(f"{run} and {workdirs[0]} differ in data.source_prefix. An ensemble reads one source.")
+        if framing_of(config.data) != framing_of(configs[0].data):
+            raise UserError(
+                f"{run} and {workdirs[0]} differ in data.source_prefix or its template. An ensemble needs one."
+            )
         if config.model.has_encoder != configs[0].model.has_encoder:
             raise UserError(
                 f"Only one of {run} and {workdirs[0]} has an encoder. An ensemble reads its source one way."
             )
         which, count = _choice_of_weights(config, checkpoint, average_last)
+        checkpoints = Checkpoints(run, config, tokenizer)
+        if plugins := list(config.model.plugins.values()):
+            code.require_trust(run, plugins, trust_code, chosen_steps(checkpoints.saved(), which, 1, checkpoints)[-1])
         model_def = ModelDef.of(config, tokenizer.size, dtype=compute_dtype(config.decode.dtype, mesh.devices.flat[0]))
-        members.append(
-            _merged(model_def, load_weights(Checkpoints(run, config, tokenizer), which, count, model_def, mesh))
-        )
+        members.append(_merged(model_def, load_weights(checkpoints, which, count, model_def, mesh)))
     ensemble = Ensemble.of(members, min(config.data.max_length for config in configs))
     origin = Origin(workdirs[0], trust_code)
     return Translator(configs[0], tokenizers[0], LiveModel(ensemble), origin)

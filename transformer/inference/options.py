@@ -20,6 +20,7 @@ _USED_BY = {
     "alpha": ("beam",),
     "length_penalty": ("beam",),
     "stopping": ("beam",),
+    "renormalize": ("beam",),
     "temperature": _SAMPLING,
     "top_k": _SAMPLING,
     "top_p": _SAMPLING,

@@ -45,13 +45,14 @@ def search(
         return []
     if not ensemble.has_encoder:
         requests = [request.as_a_prompt() for request in requests]
-    options = SearchOptions.of(config, tokenizer.eos, tokenizer.never_written, count)
+    banned = tokenizer.never_written + (() if config.strategy == "beam" else tokenizer.never_sampled)
+    options = SearchOptions.of(config, tokenizer.eos, banned, count)
     order = sorted(range(len(requests)), key=lambda n: -len(requests[n].source) - len(requests[n].prefix))
     length = round_up(max(request.limit for request in requests), least=128)
     # The operations of a step are too small to keep two CPU cores busy, so there two decode states run side by side.
     rows = Shape.of([requests[order[0]]], options.beam_size, config.batch_size).rows
     shares = 2 if ensemble.is_on_one_cpu and len(requests) > rows > 1 else 1
-    use_cache = _cache_serves(ensemble)
+    use_cache = _cache_serves(ensemble, length)
     schedulers = [
         _Scheduler(
             ensemble, {n: requests[n] for n in order[first::shares]}, options, config, shares, length, use_cache
@@ -151,9 +152,9 @@ class _Scheduler:
         return {n: _found_in(outcome.found, rows[n], request.source_length) for n, request in ended.items()}
 
 
-def _cache_serves(ensemble: Ensemble) -> bool:
+def _cache_serves(ensemble: Ensemble, length: int) -> bool:
     if not any(graph.has_own_decoder for graph in ensemble.graphs) or all(
-        map(cache_serves, ensemble.graphs, ensemble.states)
+        cache_serves(graph, arrays, length) for graph, arrays in zip(ensemble.graphs, ensemble.states, strict=True)
     ):
         return True
     warn_once(f"Decoding reads each whole output again at every step, which is slow. {CACHE_ADVICE}")

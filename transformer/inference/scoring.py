@@ -27,7 +27,8 @@ def log_probabilities(ensemble: Ensemble, examples: Examples) -> Float[np.ndarra
     needs = np.array([round_up(length, _SHORTEST_ROW) for length in lengths.max(axis=1).tolist()])
     totals = np.zeros(len(needs))
     for need in np.unique(needs).tolist():
-        chosen, length = np.flatnonzero(needs == need), min(need, longest)
+        chosen = np.flatnonzero(needs == need)
+        length = min(need, longest) if lengths[chosen].max() <= longest else need
         row_lengths = (
             (length, min(_target_row(lengths[chosen], length), length)) if ensemble.has_encoder else (0, length)
         )

@@ -1,16 +1,13 @@
-"""A caller's texts, from lists, generators, NumPy arrays or pandas columns, and the sentences in each line."""
+"""A caller's texts, from lists, generators, NumPy arrays or pandas columns."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
-import sentencex
 
-from transformer.corpora.languages import Pair, language_code, script_of
+from transformer.corpora.languages import Pair
 from transformer.errors import UserError
-
-_UNSPACED = ("Hans", "Hant", "Jpan")  # Thai has no spaces between words, but has them between sentences.
 
 
 def text_list(texts: Any) -> list[str]:
@@ -40,14 +37,6 @@ def one_text(text: Any, name: str) -> str:
 def tidy(text: str) -> str:
     """One plain space between words, and none around them."""
     return " ".join(text.split())
-
-
-def split(text: str, language: str) -> list[str]:
-    return [sentence.strip() for sentence in sentencex.segment(language_code(language), text) if sentence.strip()]
-
-
-def join(sentences: Sequence[str], language: str) -> str:
-    return ("" if script_of(language) in _UNSPACED else " ").join(sentences)
 
 
 def _items(items: Any, kind: str) -> Iterable[Any]:

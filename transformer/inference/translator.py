@@ -1,6 +1,5 @@
 """What `transformer.load` returns."""
 
-import collections
 import dataclasses
 import functools
 import itertools
@@ -14,11 +13,11 @@ import numpy as np
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import counting_lines, progress_bar, warn_of_line
 from transformer.corpora.corpus import nfc
-from transformer.corpora.languages import Pair, is_language
+from transformer.corpora.languages import Pair
+from transformer.corpora.sentences import join
 from transformer.corpora.sets import with_references
 from transformer.data.batch import Example, Examples
 from transformer.data.tasks import make_task
-from transformer.data.tokenising import truncated
 from transformer.decoding.mbr import expected_chrf
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
@@ -26,16 +25,17 @@ from transformer.inference.attention_weights import heads_of
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.live import LiveModel
 from transformer.inference.options import chosen_metrics, direct, require_nbest, with_options
+from transformer.inference.reading import Reader
 from transformer.inference.requests import Request
 from transformer.inference.scheduler import Found, search
-from transformer.inference.texts import join, one_text, pair_list, split, text_list, tidy
+from transformer.inference.texts import one_text, pair_list, text_list
 from transformer.model.transformer import Transformer
 from transformer.plots.attention import AttentionMaps
 from transformer.plugins import is_plugin
 from transformer.runs import code, saving
 from transformer.runs.workdir import Workdir
 from transformer.storage import Location, explaining_denial
-from transformer.tokenizers.protocol import Side, Tokenizer
+from transformer.tokenizers.protocol import Tokenizer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -52,9 +52,20 @@ class Hypothesis(NamedTuple):
     pieces: list[str]
 
 
-class PairScore(NamedTuple):
-    log_probability: float
+class _Scored(NamedTuple):
+    log_probability: Any
     tokens: int
+
+
+class PairScore(_Scored):
+    """`log_probability` is None for a target that the vocabulary cannot spell, and `unknown` counts those tokens."""
+
+    unknown: int
+
+    def __new__(cls, log_probability: float | None, tokens: int, unknown: int = 0) -> "PairScore":
+        score = super().__new__(cls, None if unknown else log_probability, tokens)
+        score.unknown = unknown
+        return score
 
 
 class Origin(NamedTuple):
@@ -99,7 +110,11 @@ class Translator:
         """Writes a new workdir with the weights that `module` has now."""
         saving.require_new(folder := Workdir(workdir))
         items, origin = self.live.checkpoint_items(), self.origin and str(self.origin.workdir)
-        saving.save_weights(folder, saving.of_weights_alone(self.config), self.tokenizer, items, saved_from=origin)
+        source = code.kept_code(self.origin.workdir) if self.origin else {}  # `evaluate` runs its task too.
+        source |= code.source_of(self.config.model.plugins.values())
+        saving.save_weights(
+            folder, saving.of_weights_alone(self.config), self.tokenizer, items, source, saved_from=origin
+        )
 
     def directed(self, source_language: str | None = None, target_language: str | None = None) -> "Translator":
         """A multilingual model, set to other languages. Any other takes only its own."""
@@ -115,20 +130,19 @@ class Translator:
         sentences: Iterable[str],
         *,
         prefix: str = "",
-        split_sentences: bool = False,
+        split_sentences: bool | None = None,
         line_numbers: Sequence[int] | None = None,
         **options: Any,
     ) -> list[str]:
         """One line for each sentence, which starts with `prefix`. A blank sentence gives a blank line."""
-        texts, data = text_list(sentences), self.config.data
+        texts, data, config = text_list(sentences), self.config.data, with_options(self.config.decode, options)
         lines = _numbered(line_numbers, len(texts))
         if split_sentences and prefix:
             raise UserError("--prefix would start every sentence of a line. Leave out it or --split_sentences.")
-        if split_sentences:
-            groups = [split(tidy(text), data.source_language) for text in texts]
-        else:
-            groups = [[text] for text in texts]
-            self._warn_of_paragraphs(texts, lines)
+        by_sentence = config.split_sentences if split_sentences is None else split_sentences
+        groups = [[text] for text in texts]
+        if self.config.translates and not prefix:
+            groups = self._reader(config).parts(texts, by_sentence, is_whole_asked=split_sentences is False)
         numbers = [line for line, group in zip(lines, groups, strict=True) for _ in group]
         found = iter(self.nbest(itertools.chain(*groups), 1, prefix=prefix, line_numbers=numbers, **options))
         translated = ([best[0].text for best in itertools.islice(found, len(group)) if best] for group in groups)
@@ -152,12 +166,17 @@ class Translator:
             )
         config, texts = with_options(self.config.decode, options), text_list(sentences)
         lines, forced = _numbered(line_numbers, len(texts)), self._forced(prefix, "--prefix")
+        sources = self._reader(config).sources(texts, lines)
         requests = [
             self._request(source, forced, line, config) if text.strip() else None
-            for text, source, line in zip(texts, self._sources(texts, lines, config), lines, strict=True)
+            for text, source, line in zip(texts, sources, lines, strict=True)
         ]
         found = iter(self._decode([request for request in requests if request], config, count))
-        return [next(found) if request else [] for request in requests]
+        ranked = [next(found) if request else [] for request in requests]
+        for request, hypotheses in zip(requests, ranked, strict=True):
+            if request and self._reaches_its_limit(hypotheses[0], request, config):
+                warn_of_line(request.line, "the output stops at its limit, --max_extra_length or --max_tokens.")
+        return ranked
 
     def generate(self, prompts: Iterable[str], *, max_tokens: int = 50, **options: Any) -> list[str]:
         """Each prompt, continued by a decoder-only model to the end token or by `max_tokens` tokens."""
@@ -182,32 +201,40 @@ class Translator:
     ) -> list[PairScore]:
         """log p(target | source) of each pair, unsmoothed, and its number of target tokens with the end token."""
         pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
-        examples = self._examples(pairs, _numbered(line_numbers, len(pairs)), config)
+        lines, reader = _numbered(line_numbers, len(pairs)), self._reader(config)
+        reader.require_whole(examples := reader.examples(pairs, lines), lines)
         totals = self._log_probabilities(Examples.of(examples, self.tokenizer.start), config)
-        return [PairScore(total, len(one.target)) for total, one in zip(totals, examples, strict=True)]
+        both = zip(totals, (one.target for one in examples), strict=True)
+        return [PairScore(total, len(target), self.tokenizer.count_unknown(target)) for total, target in both]
 
     @_taking_languages
     def score_examples(
         self, pairs: Iterable[Pair], *, line_numbers: Sequence[int] | None = None, **options: Any
     ) -> list[PairScore]:
-        """As `score`, but summed over the examples that the run's task makes of each pair, with their loss weights."""
-        if self.config.data.has_plain_task:
-            return self.score(pairs, line_numbers=line_numbers, **options)
-        if self.origin and is_plugin(task := self.config.data.task):
-            code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
+        """As `score`, but summed over the examples that the run's task makes of each pair, with their loss weights.
+
+        A pair that is too long for the model is not refused, and has no `log_probability`.
+        """
         pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
-        owners, examples, cut = [], [], collections.Counter[str]()
-        for index, (line, pair) in enumerate(zip(_numbered(line_numbers, len(pairs)), pairs, strict=True)):
-            made = make_task(self.config, [self.config.data.seed, line])([(nfc(pair[0]), nfc(pair[1]))], self.tokenizer)
-            owners += [index] * len(made)
-            examples += [truncated(one, self.config, self.tokenizer, cut) for one in made]
-            if (+cut).keys():
-                warn_of_line(line, "an example is cut to data.max_length.")
-                cut.clear()
-        totals = self._log_probabilities(Examples.of(examples, self.tokenizer.start, with_values=True), config)
-        weights = [np.resize(one.weights, len(one.target)).sum() for one in examples]
-        sums = (np.bincount(np.array(owners, int), values, len(pairs)).tolist() for values in (totals, weights))
-        return list(map(PairScore, *sums))
+        lines, reader = _numbered(line_numbers, len(pairs)), self._reader(config)
+        groups, too_long = self._examples_of_each(pairs, lines, reader), set()
+        for index, line in enumerate(lines):
+            if excess := next(filter(None, map(reader.excess, groups[index])), None):
+                fate = "It is left out of the loss and the perplexity, and of no other score."
+                warn_of_line(line, f"too long for the model. {fate}", f"{excess}. {fate}")
+                groups[index] = []
+                too_long.add(index)
+        examples = [example for group in groups for example in group]
+        with_values = not self.config.data.has_plain_task
+        totals = iter(self._log_probabilities(Examples.of(examples, self.tokenizer.start, with_values), config))
+
+        def of_group(index: int, group: list[Example]) -> PairScore:
+            total = math.fsum(itertools.islice(totals, len(group)))
+            weight = sum(np.resize(one.weights, len(one.target)).sum().item() for one in group)
+            unknown = sum(self.tokenizer.count_unknown(one.target) for one in group)
+            return PairScore(None if index in too_long else total, weight, unknown)
+
+        return list(itertools.starmap(of_group, enumerate(groups)))
 
     @_taking_languages
     def evaluate(
@@ -235,11 +262,12 @@ class Translator:
             source, target = "", source
         config = with_options(self.config.decode, options)
         if target is None:
-            (given,) = self._sources([source], [1], config)
+            (given,) = self._reader(config).sources([source], [1])
             ((best,),) = self._decode([self._request(given, [], 1, config)], config, 1)
             target, example = best.text, Example(given, self.tokenizer.ids(best.pieces))
         else:
-            (example,) = self._examples([(source, one_text(target, "The target"))], [1], config)
+            (example,) = self._reader(config).examples([(source, one_text(target, "The target"))], [1])
+            self._reader(config).require_whole([example], [1])
         return AttentionMaps(source, target, heads_of(self._ensemble(config), self.tokenizer, example))
 
     def _ensemble(self, config: DecodeConfig) -> Ensemble:
@@ -248,53 +276,33 @@ class Translator:
     def _log_probabilities(self, examples: Examples, config: DecodeConfig) -> list[float]:
         return scoring.log_probabilities(self._ensemble(config), examples).tolist() if len(examples.lengths) else []
 
-    def _examples(self, pairs: Sequence[Pair], lines: Sequence[int], config: DecodeConfig) -> list[Example]:
-        targets = self.tokenizer.framed([nfc(target) for _, target in pairs], "target")
-        sources = self._sources([source for source, _ in pairs], lines, config, list(map(len, targets)))
-        return [
-            Example(source, self._cut(target, "target", line, beside=len(source)))
-            for source, target, line in zip(sources, targets, lines, strict=True)
-        ]
+    def _reader(self, config: DecodeConfig) -> Reader:
+        return Reader(self.config, config, self.tokenizer, self.live.most_positions)
 
-    def _sources(
-        self, texts: Sequence[str], lines: Sequence[int], config: DecodeConfig, outputs: Sequence[int] = ()
-    ) -> list[list[int]]:
-        """`outputs` are the lengths of their targets, if those are known."""
-        sources = self.tokenizer.framed(
-            [nfc(text if config.keep_whitespace else tidy(text)) for text in texts], "source"
-        )
-        if not self.config.translates and not self.config.model.has_encoder:  # A language model needs no prompt.
-            sources = [ids if text else [] for text, ids in zip(texts, sources, strict=True)]
-        outputs = outputs or [config.max_tokens or config.max_extra_length + 1] * len(texts)
-        most = self.live.most_positions / 2
-        return [
-            self._cut(ids, "source", n, min(length, most))
-            for ids, n, length in zip(sources, lines, outputs, strict=True)
-        ]
+    def _examples_of_each(self, pairs: Sequence[Pair], lines: Sequence[int], reader: Reader) -> list[list[Example]]:
+        if self.config.data.has_plain_task:
+            return [[example] for example in reader.examples(pairs, lines)]
+        if self.origin and is_plugin(task := self.config.data.task):
+            code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
 
-    def _cut(self, ids: list[int], side: Side, line: int, beside: float) -> list[int]:
-        """In a decoder-only model, both sides share the positions. The other side takes `beside` of them."""
-        most, limit = self.live.max_length, f"data.max_length={self.live.max_length}"
-        if not self.config.model.has_encoder and self.live.most_positions - beside < most:
-            most, limit = int(self.live.most_positions - beside), "what is left of the model's positions"
-        if len(ids) > most:
-            warn_of_line(
-                line, f"the {side} is cut to {limit}.", f"the {side} has {len(ids):,} tokens, and is cut to {limit}."
-            )
-        return self.tokenizer.cut(ids, side, most)
+        make, seed = make_task(self.config), self.config.data.seed
 
-    def _warn_of_paragraphs(self, texts: Sequence[str], lines: Sequence[int]) -> None:
-        """Not where the source is a column such as an article, which is meant to be read whole."""
-        data = self.config.data
-        if is_language(data.source_language) and not data.target_max_length:
-            for line, text in zip(lines, texts, strict=True):
-                if len(split(text, data.source_language)) > 1:
-                    warn_of_line(line, "it has several sentences, and the model may drop some. Try --split_sentences.")
+        def of_pair(pair: Pair, line: int) -> list[Example]:
+            made = make([(nfc(pair[0]), nfc(pair[1]))], self.tokenizer, np.random.default_rng([seed, line]))
+            return [reader.shortened(example, line) for example in made]
+
+        return list(map(of_pair, pairs, lines))
+
+    def _reaches_its_limit(self, best: Hypothesis, request: Request, config: DecodeConfig) -> bool:
+        has_ended = self.tokenizer.ids(best.pieces[-1:]) == [self.tokenizer.eos]
+        return len(best.pieces) >= request.limit and (config.force_last or not has_ended)
 
     def _forced(self, text: str, flag: str) -> list[int]:
         text = nfc(one_text(text, flag))
         ids = self.tokenizer.encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
-        if len(ids) > (most := self.live.max_length - 1 - len(self.tokenizer.special_tokens["target"].before)):
+        if len(ids) > (
+            most := self._reader(self.config.decode).longest - 1 - len(self.tokenizer.special_tokens["target"].before)
+        ):
             raise UserError(f"{flag} has {len(ids):,} tokens, but this model takes at most {most}. Shorten it.")
         return ids
 

@@ -77,6 +77,7 @@ class MultiHeadAttention(nnx.Module):
         if config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if config.positions == "rotary" and self.role != "cross":
+            # These keys are of the queries' own tokens. Those in the cache were turned when they were written.
             q, k = rotate(q, mask.query_positions), rotate(k, mask.query_positions)
         if mask.cache is not None:  # In decoding, k and v are of the new tokens, and the KV cache has the earlier ones.
             k, v = mask.cache.update(k, v)

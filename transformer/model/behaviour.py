@@ -28,9 +28,11 @@ from transformer.model.transformer import Transformer
 LEAK_TOLERANCE = 1e-4  # Of the largest output. An exact mask gives 0, and a Fourier transform about 1e-6.
 DECODING_TOLERANCE = 1e-3
 FUTURE_ADVICE = "Move information between positions only where mask.dense() allows it."
-PACKING_ADVICE = "A row holds several examples, so mix only positions with the same mask.query_segments."
+PACKING_ADVICE = (
+    "A row holds several examples, so mix only positions with the same mask.query_segments, "
+    "and count them by mask.query_positions."
+)
 CACHE_ADVICE = "The KV cache serves a decoder in which only MultiHeadAttention moves information between positions."
-_LONGEST = 40
 _PROMPT = 3
 
 
@@ -51,7 +53,8 @@ def require_no_leak(graph: Graph, arrays: Arrays, row_lengths: tuple[int, int]) 
         )
     if leaks.from_other_examples > LEAK_TOLERANCE:
         raise UserError(
-            f"With {named}, an output depends on another example that is packed beside it. {PACKING_ADVICE}"
+            f"With {named}, an output depends on another example that is packed beside it, or on its place in the "
+            f"row. {PACKING_ADVICE}"
         )
 
 
@@ -79,31 +82,34 @@ def measure_leaks(graph: Graph, arrays: Arrays, row_lengths: tuple[int, int]) ->
         results = jax.lax.map(outputs, (in_target, is_last))
         must_stay = (is_watched & ~in_target[1:])[:, None, :, :, None]
         moves = jnp.where(must_stay, abs(results[1:] - results[0]), 0).max(axis=(1, 2, 3, 4))
-        moves /= jnp.where(is_watched[..., None], abs(results[0]), 0).max()
-        return moves[:-1].max(), moves[-1]
+        # Nor may it matter where in its row the example lies.
+        first = _forward(graph, arrays, source and _rolled(source), _rolled(target), deterministic=True)[0, :length]
+        by_its_place = abs(first - results[0, 1, 0, length : 2 * length]).max()
+        largest = jnp.where(is_watched[..., None], abs(results[0]), 0).max()
+        return moves[:-1].max() / largest, jnp.maximum(moves[-1], by_its_place) / largest
 
     return Leaks(*map(float, jax.jit(measure)(arrays)))
 
 
-def cache_serves(graph: Graph, arrays: Arrays) -> bool:
-    """Whether decoding with the KV cache gives what the full pass gives. It is measured once for each graph."""
-    if graph.has_own_decoder and graph not in _served:
+def cache_serves(graph: Graph, arrays: Arrays, length: int) -> bool:
+    """Whether decoding with the KV cache gives what the full pass gives. It is measured once for each length."""
+    if graph.has_own_decoder and (graph, length) not in _served:
         try:
-            _served[graph] = float(decoding_error(graph, arrays, use_cache=True)) <= DECODING_TOLERANCE
+            _served[graph, length] = float(decoding_error(graph, arrays, length, use_cache=True)) <= DECODING_TOLERANCE
         except Exception:  # A layer that wants whole rows fails in its own way on a single token.
-            _served[graph] = False
-    return _served.get(graph, True)
+            _served[graph, length] = False
+    return _served.get((graph, length), True)
 
 
-_served: dict[Graph, bool] = {}
+_served: dict[tuple[Graph, int], bool] = {}
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "use_cache"))
-def decoding_error(graph: Graph, arrays: Arrays, use_cache: bool) -> Float[Array, ""]:
+@functools.partial(jax.jit, static_argnames=("graph", "length", "use_cache"))
+def decoding_error(graph: Graph, arrays: Arrays, length: int, use_cache: bool) -> Float[Array, ""]:
     """After a short prompt, the true sentence hops between two beams, and a wrong token takes the other."""
     arrays = _moved(graph, arrays)
     model = _in_float32(graph, arrays)
-    length = int(min(_LONGEST, model.most_positions))
+    length = int(min(length, model.most_positions))
     tokens = np.random.default_rng(0).integers(model.head.vocab_size, size=(2, length))
     source = Sequences.of([tokens[0, ::-1], tokens[1, :_PROMPT]]) if model.config.has_encoder else None
     given = min(_PROMPT, length - 1)
@@ -177,10 +183,15 @@ def _forward(graph: Graph, arrays: Arrays, source: Sequences | None, target: Seq
 
 def _packed(model: Transformer, row_length: int) -> Sequences:
     """Two rows, each with three examples and then padding, as far as there is room."""
-    length, places = int(min(max(row_length // 3 - 1, 1), _LONGEST, model.most_positions)), np.arange(row_length)
+    length, places = int(min(max(row_length // 3 - 1, 1), model.most_positions)), np.arange(row_length)
     segments = np.tile((places // length + 1) * (places < 3 * length), (2, 1))
     tokens = np.random.default_rng(0).integers(model.head.vocab_size, size=segments.shape)
     return Sequences(*(x.astype(np.int32) for x in (tokens, places % length * (segments > 0), segments)))
+
+
+def _rolled(text: Sequences) -> Sequences:
+    """With the first example last."""
+    return jax.tree.map(lambda array: np.roll(array, -int((text.segments[0] == 1).sum()), axis=1), text)
 
 
 def _changed(model: Transformer, text: Sequences, where: Any) -> Sequences:

@@ -31,6 +31,7 @@ class FeedForward(nnx.Module):
         inner = functools.partial(Linear, config.d_model, config.d_ff, ("embed", "mlp"), **shared)
         self.config = config
         self.inner: Any = nnx.Dict(gate=inner(), value=inner()) if config.gated else inner()
+        self.dropout = Dropout(config.activation_dropout, rngs=rngs)
         self.outer = Linear(config.d_ff, config.d_model, ("mlp", "embed"), **shared)
 
     def __call__(self, x: Activations) -> Activations:
@@ -39,7 +40,7 @@ class FeedForward(nnx.Module):
             hidden = activation(self.inner.gate(x)) * self.inner.value(x)
         else:
             hidden = activation(self.inner(x))
-        return self.outer(constrain(hidden, "batch", None, "mlp"))
+        return self.outer(constrain(self.dropout(hidden), "batch", None, "mlp"))
 
 
 class Residual(nnx.Module):

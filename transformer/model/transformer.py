@@ -11,7 +11,7 @@ from transformer.data.batch import Sequences
 from transformer.errors import UserError
 from transformer.kernels.head import Head
 from transformer.kernels.matmul import products_in
-from transformer.model.blocks import Activations, make_norm
+from transformer.model.blocks import Activations, Dropout, make_norm
 from transformer.model.embedding import Embedding
 from transformer.model.layers import DecoderLayer, EncoderLayer, Memory
 from transformer.model.masks import Mask, mask_between
@@ -61,6 +61,7 @@ class Stack(nnx.Module):
         self.layers = nnx.List([layer(dataclasses.replace(config, layer_index=i), rngs=rngs) for i in range(count)])
         self.relative_positions = RelativePositions(config, rngs=rngs) if config.positions == "relative" else None
         self.norm = make_norm(config) if config.norm == "pre" else None
+        self.dropout = Dropout(config.output_dropout, rngs=rngs)
         self.remat = False  # If set, the backward pass computes each layer again instead of storing its activations.
 
     def __call__(self, x: Activations, mask: Mask, *memory_and_mask: Any) -> Activations:
@@ -72,4 +73,4 @@ class Stack(nnx.Module):
                     x = nnx.remat(lambda layer, *inputs: layer(*inputs))(layer, x, mask, *memory_and_mask)
                 else:
                     x = layer(x, mask, *memory_and_mask)
-        return x if self.norm is None else self.norm(x)
+        return self.dropout(x if self.norm is None else self.norm(x))

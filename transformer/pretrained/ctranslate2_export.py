@@ -9,10 +9,10 @@ from etils import epath
 
 from transformer import storage
 from transformer.config.schema import ModelConfig
-from transformer.console import log
 from transformer.errors import UserError
 from transformer.inference.translator import Translator
 from transformer.model.positions import FIXED_POSITIONS
+from transformer.pretrained.model_card import write_card
 from transformer.storage import Location
 from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 
@@ -27,17 +27,17 @@ def export(translator: Translator, output: Location) -> None:
     _require_expressible(translator.config.model)
     if not importlib.util.find_spec("ctranslate2"):
         raise UserError("Exporting needs CTranslate2. In the checkout, run: pip install '.[export]'")
+    advice = [f"Put {around} each source."] if (around := translator.tokenizer.left_to_the_user()) else []
+    if translator.config.has_prompts:
+        advice.append("The prompt of a Generator is the end token, the source, and the end token again.")
     with storage.new_folder(output) as folder:
+        write_card(translator, folder, "ctranslate2", advice)
         spec = _model_spec(translator, translator.live.parameters("CTranslate2"))
         spec.validate()
         spec.optimize()
         spec.save(str(folder))
         for name, content in translator.tokenizer.exported_files().items():
             storage.write_whole(epath.Path(folder, name), content)
-    if before := translator.tokenizer.left_to_the_user():
-        log.warning(f"In CTranslate2, put {before} before each source yourself.")
-    if translator.config.has_prompts:
-        log.warning("In CTranslate2's Generator, the prompt is the end token, the source, and the end token again.")
 
 
 def _require_expressible(config: ModelConfig) -> None:

@@ -14,6 +14,8 @@ _DEFAULTS = {
     "top_k": 50,
     "top_p": 1.0,
     "no_repeat_ngram_size": 0,
+    "repetition_penalty": 1.0,
+    "renormalize_logits": False,
     "min_length": 0,
     "min_new_tokens": 0,
     "max_length": 0,
@@ -23,11 +25,12 @@ _DEFAULTS = {
     "bad_words_ids": (),
     "suppress_tokens": (),
 }
+_STOPPING = {True: "first", False: "heuristic"}
 _IDLE = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(("num_return_sequences", "num_beam_groups"), 1),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "penalty_alpha", "min_p", "top_h"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "renormalize_logits", "token_healing", "max_time"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "token_healing", "max_time"), 0),
     **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "force_words_ids", "forced_decoder_ids"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "dola_layers", "watermarking_config"), ()),
 }
@@ -43,16 +46,18 @@ def banned_tokens(settings: Values) -> list[int]:
 
 def our_decoding(settings: Values, tokenizer: Tokenizer) -> tuple[Values, list[str]]:
     """The keys, and a phrase for each setting that they do not honour."""
-    beams, is_exact = settings["num_beams"], settings["early_stopping"] == "never"
+    beams = settings["num_beams"]
     keys = {
         "strategy": "sample" if settings["do_sample"] else "beam",
         "beam_size": beams,
         "alpha": max(settings["length_penalty"], 0),
         "length_penalty": "power",
-        "stopping": "exact" if is_exact else "first",
+        "stopping": _STOPPING.get(settings["early_stopping"], "exact"),
         "min_tokens": settings["min_new_tokens"] or max(settings["min_length"] - 1, 0),
         "max_tokens": settings["max_new_tokens"] or max(settings["max_length"] - 1, 0),
         "no_repeat_ngram": settings["no_repeat_ngram_size"],
+        "repetition_penalty": settings["repetition_penalty"],
+        "renormalize": bool(settings["renormalize_logits"]),
         "force_first": settings["forced_bos_token_id"] is not None or bool(tokenizer.languages),
         "force_last": settings["forced_eos_token_id"] is not None,
         "keep_whitespace": True,  # Its own tokenizer decides.
@@ -63,7 +68,7 @@ def our_decoding(settings: Values, tokenizer: Tokenizer) -> tuple[Values, list[s
     differences = {key: "it is ignored" for key, idle in _IDLE.items() if settings.get(key) and settings[key] != idle}
     if beams > 1 and settings["do_sample"]:
         differences["num_beams"] = "a sample has no beam"
-    elif beams > 1 and settings["early_stopping"] is not True:
+    elif beams > 1 and settings["early_stopping"] not in _STOPPING:
         differences["early_stopping"] = f"the nearest is decode.stopping={keys['stopping']}"
     if settings["length_penalty"] < 0:
         differences["length_penalty"] = "decode.alpha is 0"
@@ -86,6 +91,8 @@ def their_settings(decode: DecodeConfig, tokenizer: Tokenizer, max_length: int) 
         "max_length": decode.max_tokens + 1 if decode.max_tokens else max_length,
         "min_length": decode.min_tokens and decode.min_tokens + 1,
         "no_repeat_ngram_size": decode.no_repeat_ngram,
+        "repetition_penalty": None if decode.repetition_penalty == 1 else decode.repetition_penalty,
+        "renormalize_logits": decode.renormalize or None,
         "forced_bos_token_id": first[0] if first else None,
         "forced_eos_token_id": tokenizer.eos if decode.force_last else None,
         "bad_words_ids": [[token] for token in tokenizer.never_written] or None,
@@ -94,7 +101,7 @@ def their_settings(decode: DecodeConfig, tokenizer: Tokenizer, max_length: int) 
     if decode.strategy != "beam":
         settings |= {"do_sample": True, "temperature": decode.temperature, "top_k": decode.top_k, "top_p": decode.top_p}
     elif decode.beam_size > 1:
-        stopping = decode.stopping == "first" or "never"
+        stopping = {ours: theirs for theirs, ours in _STOPPING.items()}.get(decode.stopping, "never")
         settings |= {"num_beams": decode.beam_size, "length_penalty": decode.alpha, "early_stopping": stopping}
         lost += ["decode.stopping=exact"] if decode.stopping == "exact" else []
         lost += ["decode.length_penalty=gnmt"] if decode.length_penalty == "gnmt" else []

@@ -23,10 +23,13 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 class Repository:
     """A file is fetched when it is first asked for, so a model that must be refused costs no large download."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         self.name, self._folder = model, Path(model).expanduser()
         self.revision: str | None = None
+        self._asked = revision
         if self._folder.is_dir():
+            if revision:
+                raise UserError(f"--revision is for a model on the Hub, and {model} is a folder. Leave it out.")
             self._names = {file.name for file in self._folder.iterdir()}
         elif self._folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise UserError(
@@ -49,7 +52,7 @@ class Repository:
         import huggingface_hub
 
         with _explaining_the_hub(self.name):
-            file = Path(huggingface_hub.hf_hub_download(self.name, name))
+            file = Path(huggingface_hub.hf_hub_download(self.name, name, revision=self._asked))
         self.revision = file.parent.name  # The cache's folder is named for the commit.
         return file
 
@@ -68,7 +71,11 @@ class Repository:
         if first is None:
             raise UserError(f"{self.name} has no weights: neither {_WEIGHTS[0]} nor {_WEIGHTS[2]}, whole or in shards.")
         if first.startswith("pytorch") and not importlib.util.find_spec("torch"):
-            raise UserError(f"{self.name} has only {first}, which takes PyTorch to read. Run: pip install torch")
+            raise UserError(
+                f"{self.name} has only {first}. Many models on the Hub have a pull request that adds safetensors, "
+                "which --revision=refs/pr/NUMBER imports. Or install PyTorch's CPU build, which leaves JAX's CUDA "
+                "libraries alone: pip install torch --index-url https://download.pytorch.org/whl/cpu"
+            )
         names = self.json(first).get("weight_map", {}).values() if first.endswith(".json") else [first]
         return [self.file(name) for name in sorted(set(names))]
 
@@ -78,9 +85,9 @@ class Repository:
         from huggingface_hub import errors
 
         try:
-            found = huggingface_hub.model_info(self.name, timeout=30)
+            found = huggingface_hub.model_info(self.name, revision=self._asked, timeout=30)
         except Exception as error:  # The network fails in the words of several libraries.
-            cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+            cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._asked)
             if not isinstance(cached, str) or isinstance(error, errors.RepositoryNotFoundError):
                 raise
             self._folder = Path(cached).parent
@@ -99,6 +106,8 @@ def _explaining_the_hub(model: str) -> Iterator[None]:
         raise UserError(
             f"{model} is gated. Accept its terms at huggingface.co/{model}, then run `hf auth login` or set HF_TOKEN."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{model} has no such --revision. Name a branch, a tag, a commit or refs/pr/NUMBER.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(
             f"{model} is neither a folder nor a model on the Hugging Face Hub. Check its name, which is OWNER/NAME. "

@@ -12,9 +12,15 @@ from transformer.inference.translator import Translator
 from transformer.pretrained import generation, weights
 from transformer.pretrained.families.family import Values
 from transformer.pretrained.families.registry import family_of
+from transformer.pretrained.model_card import write_card
 from transformer.pretrained.tokenizer_export import as_their_tokenizer
 from transformer.storage import Location
-from transformer.tokenizers.huggingface import ORIGINAL_CONFIG, HuggingFaceTokenizer, import_transformers
+from transformer.tokenizers.huggingface import (
+    ORIGINAL_CONFIG,
+    HuggingFaceTokenizer,
+    for_every_version,
+    import_transformers,
+)
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # Of the original's config. They would outrank generation_config.json, or describe other weights than these.
@@ -34,20 +40,25 @@ def export(translator: Translator, output: Location) -> None:
     original = _original_config(translator)
     family = family_of(model, original)
     theirs = original | family.their_values(model) | {"tie_word_embeddings": not weights.is_untied(parameters)}
+    if tokenizer.framing[0]:  # Where pipelines look for it. The original's tasks would outrank it.
+        theirs |= {"prefix": tokenizer.framing[0], "task_specific_params": None}
+    if "decoder_vocab_size" in theirs:
+        theirs["decoder_vocab_size"] = tokenizer.size
     settings, lost = generation.their_settings(config.decode, tokenizer, model.max_positions)
+
+    advice = [f"Put {around} each source."] if (around := tokenizer.left_to_the_user()) else []
+    if config.has_prompts and isinstance(tokenizer, HuggingFaceTokenizer):
+        advice.append("Put the start token before each source, and the end token after it.")
 
     with storage.new_folder(output) as folder:
         _write_tokenizer(translator, folder)
+        write_card(translator, folder, "transformers", advice)
         storage.write_json(epath.Path(folder / "config.json"), theirs)
         special = {key: theirs[key] for key in _SPECIAL_TOKENS if theirs.get(key) is not None}
         storage.write_json(epath.Path(folder / "generation_config.json"), special | settings)
         save_file(weights.their_tensors(family, model, parameters), folder / "model.safetensors", {"format": "pt"})
     if lost:
         log.warning(f"Transformers has no {' and no '.join(lost)}, so its search will differ a little.")
-    if before := tokenizer.left_to_the_user():
-        log.warning(f"In Transformers, put {before} before each source yourself.")
-    if config.has_prompts and isinstance(tokenizer, HuggingFaceTokenizer):
-        log.warning("In Transformers, put the start token before each source and the end token after it yourself.")
 
 
 def _original_config(translator: Translator) -> Values:
@@ -68,6 +79,8 @@ def _write_tokenizer(translator: Translator, folder: Path) -> None:
     tokenizer, config = translator.tokenizer, translator.config
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         as_their_tokenizer(tokenizer, config).save_pretrained(folder)
+        settings = epath.Path(folder / "tokenizer_config.json")
+        storage.write_json(settings, for_every_version(storage.read_json(settings)))
         return
     for name, content in tokenizer.exported_files().items():
         (folder / Path(name).name).write_bytes(content)

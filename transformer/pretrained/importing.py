@@ -10,7 +10,7 @@ from transformer.config import fields
 from transformer.config.resolving import resolve
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.corpora.languages import means
+from transformer.corpora.languages import is_language, means
 from transformer.errors import UserError, one_line
 from transformer.model.state import ModelDef
 from transformer.pretrained import generation, weights
@@ -26,6 +26,7 @@ from transformer.sharding.mesh import data_parallel_mesh
 from transformer.storage import Location
 from transformer.tokenizers.huggingface import HuggingFaceTokenizer, import_transformers
 
+_TRANSLATORS = ("marian", "m2m_100", "mbart")
 _LENGTH_WITH_NO_LIMIT = 512  # What T5 was trained on.
 
 
@@ -37,14 +38,17 @@ def import_model(
     source_language: str | None = None,
     target_language: str | None = None,
     source_prefix: str = "",
+    source_template: str = "",
+    revision: str | None = None,
 ) -> None:
     """Writes a workdir that needs nothing else, from a name on the Hugging Face Hub or a folder.
 
-    The languages name a corpus's sides, and direct a multilingual model. `source_prefix` goes before every source.
+    The languages name a corpus's sides, and direct a multilingual model. `source_prefix` goes before every source,
+    and `source_template` around it. `revision` is a branch, a tag or a commit on the Hub.
     """
     folder = Workdir(workdir)
     saving.require_new(folder)
-    library, repository = import_transformers(), Repository(os.fspath(model))
+    library, repository = import_transformers(), Repository(os.fspath(model), revision)
     stated = repository.json("config.json")
     family = family_named(stated.get("model_type"), repository.name)
     try:
@@ -53,21 +57,26 @@ def import_model(
         raise UserError(f"The config.json of {repository.name} is not valid: {one_line(error)}") from None
     ours = model_config(family.our_values(theirs))
 
-    settings = _generation_settings(repository, stated, source_prefix)
+    settings = _generation_settings(
+        repository, stated, prefix := source_prefix + source_template.partition("{source}")[0]
+    )
     tokenizer, named = read_tokenizer(repository, theirs, settings)
     decode, unhonoured = generation.our_decoding(settings, tokenizer)
     data = {
         **_languages(source_language, target_language, named, tokenizer, repository.name),
         "source_prefix": source_prefix,
+        "source_template": source_template,
         "vocab_size": tokenizer.size,
         "max_length": min(ours.max_positions or _LENGTH_WITH_NO_LIMIT, 16384),
     }
-    if not ours.has_encoder and (source_prefix or source_language):
-        raise UserError(f"{repository.name} has no source. Leave out --source_prefix and --source_language.")
+    if not ours.has_encoder and (source_prefix or source_template or source_language):
+        raise UserError(f"{repository.name} has no source. Leave out the flags about one.")
+    translates = family.model_type in _TRANSLATORS or prefix.strip().lower().startswith("translate")
+    decode["split_sentences"] = translates and all(is_language(data[f"{side}_language"]) for side in named)
     config = _config(fields.values_of(ours), data, decode)
     tokenizer = tokenizer.directed(config.data)
 
-    tensors = Tensors(repository.weight_files(), family.prefix)
+    tensors = weights.without_stale_tables(family, Tensors(repository.weight_files(), family.prefix), stated)
     tie = weights.find_tie(family, tensors, has_own_head=stated.get("tie_word_embeddings") is False)
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, tie=tie))  # type: ignore[arg-type]
     wanted = ModelDef.of(config, tokenizer.size).abstract_parameters(
@@ -75,13 +84,13 @@ def import_model(
     )
     parameters = weights.our_parameters(family, config.model, tensors, wanted)
     origin = {"model": repository.name, "revision": repository.revision}
-    saving.save_weights(folder, config, tokenizer, {"parameters": parameters}, imported=origin)
+    saving.save_weights(folder, config, tokenizer, {"parameters": parameters}, {}, imported=origin)
 
     count = sum(array.size for array in parameters.values())
     log.info(f"{family.name}, {config.data.direction}, with {count:,} parameters.")
     if unhonoured:
         log.warning(f"These generation settings are not honoured: {'; '.join(unhonoured)}.")
-    if not source_prefix and (prefixes := [task["prefix"] for task in _tasks(stated) if task.get("prefix")]):
+    if not prefix and (prefixes := [task["prefix"] for task in _tasks(stated) if task.get("prefix")]):
         log.info(f"For one task, import it with one of these as --source_prefix: {', '.join(map(repr, prefixes))}.")
 
 
@@ -98,6 +107,16 @@ def _languages(
     ):
         raise UserError(
             f"{model} writes several languages. Choose one with --target_language: {', '.join(tokenizer.languages)}."
+        )
+    turned = [(source, named["target"]), (target, named["source"])]
+    if (
+        not tokenizer.languages
+        and named["source"] != named["target"]
+        and any(a and b and means(b, a) for a, b in turned)
+    ):
+        raise UserError(
+            f"{model} translates from {named['source']} into {named['target']}, and not the other way. "
+            "Leave out the languages, or import the model of that direction."
         )
     source, target = source or named["source"] or "en", target or named["target"] or "de"
     if source.casefold() == target.casefold():

@@ -26,6 +26,7 @@ def read_tokenizer(repository: Repository, theirs: Values, settings: Values) -> 
         tokenizer.save_pretrained(saved)
         files = {f"{FOLDER}/{file.name}": file.read_bytes() for file in Path(saved).iterdir() if file.is_file()}
     languages = _languages(tokenizer, theirs["vocab_size"])
+    _require_rows(tokenizer, theirs["vocab_size"], repository.name)
     if hasattr(tokenizer, "src_lang") and not languages:
         raise UserError(
             f"The tokenizer of {repository.name} lacks its languages' tokens. Fetch its tokenizer.json too."
@@ -44,6 +45,16 @@ def read_tokenizer(repository: Repository, theirs: Values, settings: Values) -> 
     return HuggingFaceTokenizer(files), {side: code and _plainest(code, languages) for side, code in named.items()}
 
 
+def _require_rows(tokenizer: Any, rows: int, model: str) -> None:
+    """A special token without one does no harm, because no text becomes it."""
+    special = set(tokenizer.all_special_tokens)
+    if past := [piece for piece, token in tokenizer.get_vocab().items() if token >= rows and piece not in special]:
+        raise UserError(
+            f"The tokenizer of {model} has {len(past):,} tokens past the model's {rows:,} rows, such as {min(past)!r}. "
+            "Save the model after `resize_token_embeddings`, or with the tokenizer that it was trained with."
+        )
+
+
 def _plainest(code: str, languages: dict[str, int]) -> str:
     """en for en_XX or eng_Latn, since that finds more corpora's labels, unless it would name two of the model's."""
     return language_code(code) if [one for one in languages if means(one, language_code(code))] == [code] else code
@@ -55,7 +66,7 @@ def _opened(folder: str, model: str) -> Any:
     except Exception as error:  # Each kind of tokenizer fails in its own way.
         raise UserError(f"The tokenizer of {model} is missing or damaged: {one_line(error)}") from None
     # With no files, Transformers makes one of nothing but special tokens.
-    if not any(
+    if tokenizer.vocab_files_names and not any(
         Path(folder, name).exists()
         for name in ("tokenizer.json", "vocab.json", *tokenizer.vocab_files_names.values())
         if name != "tokenizer_config.json"

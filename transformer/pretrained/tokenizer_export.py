@@ -4,6 +4,7 @@ from typing import Any
 
 from transformer.config.schema import Config
 from transformer.errors import UserError
+from transformer.tokenizers.growth import read_model
 from transformer.tokenizers.huggingface import import_transformers
 from transformer.tokenizers.protocol import Tokenizer
 from transformer.tokenizers.sentencepiece import FILE
@@ -14,12 +15,11 @@ _SPACE_MARK = "▁"
 def as_their_tokenizer(vocabulary: Tokenizer, config: Config) -> Any:
     """The unknown piece, which is never written, pads."""
     library = import_transformers()
-    from sentencepiece import sentencepiece_model_pb2
     from tokenizers import Tokenizer as Pipeline
     from tokenizers import decoders, models, normalizers, processors
     from transformers.tokenization_utils_base import generate_merges
 
-    proto: Any = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.files[FILE])  # type: ignore[attr-defined]
+    proto = read_model(vocabulary.files[FILE])
     trained, normaliser = proto.trainer_spec, proto.normalizer_spec
     if trained.model_type != trained.BPE or normaliser.name != "identity" or normaliser.remove_extra_whitespaces:
         raise UserError("Only a vocabulary that `train` has learnt can be exported, and this one is data.vocabulary.")
@@ -28,11 +28,17 @@ def as_their_tokenizer(vocabulary: Tokenizer, config: Config) -> Any:
     eos, unknown = vocabulary.pieces([vocabulary.eos, vocabulary.unknown])
 
     pipeline = Pipeline(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    prepends = normaliser.add_dummy_prefix  # A vocabulary of characters or bytes does not.
     pipeline.normalizer = normalizers.Sequence(
-        [normalizers.NFC(), normalizers.Prepend(_SPACE_MARK), normalizers.Replace(" ", _SPACE_MARK)]
+        [normalizers.NFC(), *[normalizers.Prepend(_SPACE_MARK)] * prepends, normalizers.Replace(" ", _SPACE_MARK)]
     )
     pipeline.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+        [
+            decoders.Replace(_SPACE_MARK, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", int(prepends)),
+        ]
     )
     # A decoder-only model's prompt brings its own start, and a source ends.
     template = [eos] * (not config.model.has_encoder) + ["$A"] + [eos] * (config.data.task != "causal_lm")

@@ -10,7 +10,7 @@ import numpy as np
 from transformer.config.schema import ModelConfig
 from transformer.errors import UserError
 from transformer.model.state import Arrays
-from transformer.pretrained.families.family import Family, Link
+from transformer.pretrained.families.family import Family, Link, Values
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -18,6 +18,37 @@ Tensors = Mapping[str, np.ndarray]
 _HEAD, _BIAS = "lm_head.weight", "final_logits_bias"
 # By whether the source's table and the logits' are the target's.
 _TIES = {(True, True): "all", (False, True): "target", (True, False): "inputs", (False, False): "none"}
+
+
+def without_stale_tables(family: Family, tensors: Tensors, stated: Values) -> Tensors:
+    """Where the config says that the head is tied, the file's own is left over from a conversion, and is not used.
+
+    Transformers 5 calls every T5 tied, so there only the scaling of the output tells.
+    """
+    is_tied = stated.get("tie_word_embeddings", True) and stated.get(
+        "scale_decoder_outputs", family.model_type != "mt5"
+    )
+    has_table = any(name in tensors for name in family.tables.values())
+    return _Without(tensors, _HEAD) if is_tied and has_table and _HEAD in tensors else tensors
+
+
+class _Without(Mapping[str, np.ndarray]):
+    """Tensors are read only when they are asked for, so this cannot be a copy."""
+
+    def __init__(self, tensors: Tensors, name: str) -> None:
+        self._tensors, self._names = tensors, dict.fromkeys(other for other in tensors if other != name)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def find_tie(family: Family, tensors: Tensors, has_own_head: bool) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import math
 import re
 import shutil
 import tempfile
@@ -17,16 +18,17 @@ from transformer.errors import UserError
 from transformer.runs.workdir import Workdir
 
 Code = dict[str, bytes]  # By file name, such as examples/focal_loss.py.
+_COPY = "transformer-code-"
 
 
 def source_of(references: Iterable[str]) -> Code:
     return {name: text for reference in references for name, text in plugins.source_code(reference).items()}
 
 
-def kept_code(workdir: Workdir) -> Code:
-    """The newest version."""
-    steps = [int(folder.name) for folder in storage.listing(workdir.code) if folder.name.isdecimal()]
-    return dict(_files_in(workdir.code / str(max(steps)))) if steps else {}
+def kept_code(workdir: Workdir, step: float = math.inf) -> Code:
+    """The version that trained the checkpoint of this step. By default, the newest."""
+    folder = _version_at(workdir, step)
+    return dict(_files_in(folder)) if folder else {}
 
 
 def keep(code: Code, workdir: Workdir, step: int) -> dict[str, str]:
@@ -41,8 +43,8 @@ def keep(code: Code, workdir: Workdir, step: int) -> dict[str, str]:
     return {name: hashlib.sha256(text).hexdigest() for name, text in code.items()}
 
 
-def changed_files(references: Iterable[str], workdir: Workdir) -> list[str]:
-    kept = kept_code(workdir)
+def changed_files(references: Iterable[str], workdir: Workdir, step: float = math.inf) -> list[str]:
+    kept = kept_code(workdir, step)
     return [
         name for name, text in source_of(references).items() if _plugin_part(kept.get(name, text)) != _plugin_part(text)
     ]
@@ -56,7 +58,7 @@ def require_same_code(config: Config, workdir: Workdir) -> None:
         )
 
 
-def require_trust(workdir: Workdir, references: Collection[str], trust_code: bool) -> None:
+def require_trust(workdir: Workdir, references: Collection[str], trust_code: bool, step: float = math.inf) -> None:
     """For plugins that the run names and the user has not. One that is found nowhere else comes from the run's copy."""
     if references and not trust_code:
         raise UserError(
@@ -65,14 +67,29 @@ def require_trust(workdir: Workdir, references: Collection[str], trust_code: boo
         )
     for reference in references:
         try:
-            if changed := changed_files([reference], workdir):
-                log.warning(f"{', '.join(changed)} has changed since {workdir} was trained. It kept the old in code/.")
+            changed = changed_files([reference], workdir, step)
         except UserError:
-            copy = Path(tempfile.mkdtemp(prefix="transformer-code-"))
+            copy = Path(tempfile.mkdtemp(prefix=_COPY))
             atexit.register(shutil.rmtree, copy, ignore_errors=True)
-            for name, text in kept_code(workdir).items():
+            for name, text in kept_code(workdir, step).items():
                 storage.write_whole(epath.Path(copy, name), text)
             imports.allow(plugins.source_files(reference, [copy]))
+            continue
+        if changed and any(_COPY in str(file) for file in plugins.source_files(reference).values()):
+            raise UserError(
+                f"This process has imported another run's {changed[0]}, which differs from the one that trained "
+                f"{workdir}. Python has one module of a name, so open each run in a process of its own."
+            )
+        if changed:
+            log.warning(
+                f"{', '.join(changed)} has changed since these weights were trained. "
+                f"The code that trained them is in {_version_at(workdir, step)}."
+            )
+
+
+def _version_at(workdir: Workdir, step: float) -> epath.Path | None:
+    starts = sorted(int(folder.name) for folder in storage.listing(workdir.code) if folder.name.isdecimal())
+    return workdir.code / str(max([starts[0], *(start for start in starts if start < step)])) if starts else None
 
 
 def _plugin_part(text: bytes) -> bytes:

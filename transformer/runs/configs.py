@@ -14,7 +14,8 @@ from transformer.errors import UserError
 from transformer.runs import code
 from transformer.runs.workdir import Workdir
 
-_WORKED_OUT = ("model.d_k", "model.d_v", "data.row_length", "optimizer.learning_rate", "optimizer.decay_steps")
+_WORKED_OUT: tuple[str, ...] = ("model.d_k", "model.d_v", "model.max_positions", "data.row_length")
+_WORKED_OUT += ("optimizer.learning_rate", "optimizer.decay_steps")
 
 
 @storage.explaining_denial()
@@ -49,7 +50,7 @@ def _as_it_was_stated(saved: Config) -> ConfigDict:
     config, values = blank_config(), saved.flat()
     override(config, values)
     for key in _WORKED_OUT + ("data.task",) * (saved.data.task == "causal_lm"):
-        override(config, {key: None})
+        override(config, {key: 0 if key == "model.max_positions" else None})
         try:
             follows = resolve(config).flat()[key] == values[key]
         except UserError:

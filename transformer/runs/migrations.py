@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from transformer.corpora.languages import is_language
+
 FORMAT_VERSION = 3
 
-# What a key that an earlier format lacks meant there. These never change, though the defaults of new runs may.
+# What a key meant in a workdir that was saved before it existed. These never change, though new runs' defaults may.
 _ABSENT: dict[str, dict[str, Any]] = {
     "model": {
         "num_kv_heads": 0, "token_dropout": 0.0, "norm_type": "layer", "norm_epsilon": 1e-06, "position_offset": 0,
@@ -19,11 +21,13 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "feed_forward_bias": True, "attention_bias": False, "qk_norm": False, "qkv_gain": 1.0, "tie": "all",
         "scale_embeddings": True, "embedding_norm": False, "scale_output": False, "output_bias": False,
         "lora_rank": 0, "prefix_attention": False,
+        "activation_dropout": 0.0, "output_dropout": 0.0,
     },
     "data": {
         "synthetic": "", "directions": "", "temperature": 1.0, "source_prefix": "", "target_max_length": 0,
         "truncate": False, "bpe_dropout": 0.0, "case_noise": 0.0, "copy_noise": 0.0, "transform": "",
-        "noise_variants": 4, "options": {},
+        "noise_variants": 4, "options": {}, "source_template": "", "target_template": "", "vocabulary_type": "bpe",
+        "add_pieces": 0, "new_tokens": 0,
     },
     "train": {
         "fused_attention": False, "fused_loss": True, "r_drop": 0.0, "teacher": "", "teacher_weight": 1.0,
@@ -35,24 +39,30 @@ _ABSENT: dict[str, dict[str, Any]] = {
     },
     "decode": {
         "stopping": "exact", "min_tokens": 0, "max_tokens": 0, "no_repeat_ngram": 0, "force_first": True,
-        "force_last": False, "keep_whitespace": False,
+        "force_last": False, "keep_whitespace": False, "repetition_penalty": 1.0, "renormalize": False,
     },
 }  # fmt: skip
 
 
-def config_values(saved: dict[str, Any], version: int) -> dict[str, Any]:
+def config_values(saved: dict[str, Any]) -> dict[str, Any]:
     """The content of config.json."""
-    if version == FORMAT_VERSION:
-        return saved
     values = saved | {group: absent | saved.get(group, {}) for group, absent in _ABSENT.items()}
-    values["data"]["task"] = "causal_lm" if values["model"].get("num_encoder_layers") == 0 else "seq2seq"
+    values["data"].setdefault("task", "causal_lm" if values["model"].get("num_encoder_layers") == 0 else "seq2seq")
+    values["decode"].setdefault("split_sentences", _translates_sentences(values["model"], values["data"]))
     return values
+
+
+def _translates_sentences(model: dict[str, Any], data: dict[str, Any]) -> bool:
+    """Earlier formats did not measure it. Of the published families, only BART and T5 may have another job."""
+    is_bart = model["embedding_norm"] and model.get("norm") == "post"
+    is_t5 = model["norm_type"] == "rms" and model.get("attention") == "dot"
+    has_another_job = is_bart or (is_t5 and not data["source_prefix"].startswith("translate"))
+    languages = [data.get(f"{side}_language", "") for side in ("source", "target")]
+    return all(map(is_language, languages)) and not (has_another_job or data["truncate"] or data["target_max_length"])
 
 
 def checkpoint_record(saved: dict[str, Any], provenance: Any) -> dict[str, Any]:
     """`provenance` reads the workdir's file of that name."""
-    if saved.get("format_version") == FORMAT_VERSION:
-        return saved
     identity = {f"model.{key}": value for key, value in _ABSENT["model"].items()} | saved["identity"]
     hashes = saved["data"] if "data" in saved else next((start["data"] for start in provenance()), None)
     return saved | {"identity": identity, "data": hashes}

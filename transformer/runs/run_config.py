@@ -4,14 +4,16 @@ import copy
 
 from ml_collections import ConfigDict
 
-from transformer import plugins
+from transformer import imports, plugins
 from transformer.config import fields
-from transformer.config.resolving import resolve
+from transformer.config.loading import override
+from transformer.config.resolving import UNTIL_FITTED, resolve
 from transformer.config.schema import Config
 from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
 from transformer.runs.checkpoints import finished_steps
+from transformer.runs.teacher_copies import with_kept_teachers
 from transformer.runs.teachers import teachers_of
 from transformer.runs.workdir import Workdir, workdir_and_checkpoint
 from transformer.tokenizers.protocol import Tokenizer
@@ -22,9 +24,16 @@ def settle(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
     if workdir is not None:
         workdir.require_ours()
     saved_steps = finished_steps(workdir) if workdir else []
+    asked = _as_fitted(asked, workdir.read_config()) if workdir and saved_steps else asked
     config = resolve(_inherit(asked, workdir if saved_steps else None, trust_code))
+    if not saved_steps:
+        _require_given_vocabulary(config)
+        if config.model.encoder_layer and not config.model.has_encoder:
+            raise UserError("This model has no encoder, so model.encoder_layer would not be used. Set it to ''.")
+    if workdir and saved_steps:
+        config = with_kept_teachers(config, workdir)
     for reference in config.plugins:
-        plugins.source_files(reference)
+        imports.forget_if_edited(plugins.source_files(reference))
     for teacher in teachers_of(config):
         unnamed = [one for one in teacher.config.model.plugins.values() if one not in config.plugins]
         code.require_trust(teacher.workdir, unnamed, trust_code)
@@ -44,6 +53,35 @@ def given_tokenizer(config: Config) -> Tokenizer | None:
     return workdir_and_checkpoint(others[0])[0].read_tokenizer()
 
 
+def _require_given_vocabulary(config: Config) -> None:
+    data = config.data
+    if data.add_pieces and not (data.vocabulary or config.train.init_from):
+        raise UserError("data.add_pieces grows the vocabulary of train.init_from. For a new one, set data.vocab_size.")
+    if not config.train.init_from:
+        return
+    parent = workdir_and_checkpoint(config.train.init_from)[0]
+    theirs, tokenizer, named = parent.read_config().data, parent.read_tokenizer(), named_vocabulary(data)
+    differs = {
+        "data.vocab_size": data.vocab_size not in (theirs.vocab_size, tokenizer.size),
+        "data.vocabulary_type": data.vocabulary_type != theirs.vocabulary_type,
+        "data.vocabulary": named and named.sha256 != tokenizer.sha256,
+    }
+    if key := next((key for key in differs if differs[key]), None):
+        raise UserError(
+            f"{key} asks for another vocabulary than that of {parent}, whose weights fit only its own "
+            f"{tokenizer.size:,} tokens. Leave it unset, as --config=finetune does. "
+            "To learn N more subwords from your text, set data.add_pieces=N."
+        )
+
+
+def _as_fitted(asked: ConfigDict, saved: Config) -> ConfigDict:
+    """A run that has begun keeps the values that were fitted to its data."""
+    config, values = copy.deepcopy(asked), saved.flat()
+    unset = [key for key in UNTIL_FITTED if config.get(key, "") is None]
+    override(config, {key: values[key] for key in ("data.new_tokens", *unset)})
+    return config
+
+
 def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> ConfigDict:
     """Fills unset keys from the run that `train.init_from` names, or from the run itself once it has begun."""
     if not (parent := config.get("train", {}).get("init_from")):
@@ -55,7 +93,10 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     unset = [key for key in fields.dotted_keys(Config, fields.Trait.INHERITED) if config.get(key, "") is None]
     code.require_trust(source, [saved.model.plugins[key] for key in unset if key in saved.model.plugins], trust_code)
     values = saved.flat()
+    values["data.vocab_size"] += 0 if begun else saved.data.new_tokens
     for group, name in (key.split(".") for key in unset):
         config[group][name] = values[f"{group}.{name}"]
+    if config.model.positions == "learned":  # The table has the parent's rows.
+        config.model.max_positions = config.model.get("max_positions") or saved.model.max_positions
     config.model.options = saved.model.options | ConfigDict(config.model.options).to_dict()
     return config

@@ -53,7 +53,7 @@ def require_new(workdir: Workdir) -> None:
 
 
 def save_weights(
-    workdir: Workdir, config: Config, tokenizer: Tokenizer, items: dict[str, Arrays], **origin: Any
+    workdir: Workdir, config: Config, tokenizer: Tokenizer, items: dict[str, Arrays], source: code.Code, **origin: Any
 ) -> None:
     """Whole or not at all. The folder is checked again, since a trainer may have taken it during a long download."""
     writing = _in_place if storage.is_remote(workdir.path) else _staged
@@ -61,7 +61,7 @@ def save_weights(
         with contextlib.closing(CheckpointWriter(staged, config, tokenizer, {})) as checkpoints:
             checkpoints.save(Progress(is_scheduled=True), items)
         staged.write_tokenizer(tokenizer)
-        code.keep(code.source_of(config.model.plugins.values()), staged, step=0)
+        code.keep(source, staged, step=0)
         storage.write_json(staged.provenance_file, [describe_start(0, **origin, data={})])
         storage.write_json(staged.results_file, {"step": 0})
         staged.write_config(config)

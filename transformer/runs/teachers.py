@@ -1,6 +1,7 @@
 """`train.teacher`: the runs whose predictions a student learns."""
 
 import dataclasses
+import itertools
 
 from jax.sharding import Mesh
 
@@ -79,8 +80,9 @@ class Teacher:
 def teachers_of(student: Config) -> list[Teacher]:
     """Reads no weights, and runs no researcher's code."""
     teachers = []
-    for name in listed_runs(student.train.teacher):
-        workdir, checkpoint = workdir_and_checkpoint(name)
+    for name, copy in itertools.zip_longest(listed_runs(student.train.teacher), student.train.teacher_copies):
+        original, checkpoint = workdir_and_checkpoint(name)
+        workdir = Workdir(copy) if copy else original
         config, tokenizer = workdir.read_config(), workdir.read_tokenizer()
         teachers.append(Teacher(name, workdir, checkpoint or config.decode.checkpoint, config, tokenizer))
         teachers[-1].require_to_suit(student)

@@ -10,6 +10,7 @@ from transformer.errors import UserError
 from transformer.model.lora import without_lora
 from transformer.model.state import Arrays, ModelDef
 from transformer.runs.checkpoints import Checkpoints, Progress, UnreadableCheckpoint, best_of
+from transformer.runs.new_rows import with_new_rows
 from transformer.runs.workdir import workdir_and_checkpoint
 from transformer.tokenizers.protocol import Tokenizer
 
@@ -44,10 +45,11 @@ def load_weights(checkpoints: Checkpoints, which: str, average_last: int, model_
 def parent_weights(config: Config, tokenizer: Tokenizer, mesh: Mesh) -> Arrays:
     """Refuses, naming what differs, if the config describes another model."""
     parent, which = workdir_and_checkpoint(config.train.init_from)
-    saved = parent.read_config()
-    model_def = ModelDef.of(config, tokenizer.size, lora_rank=saved.model.lora_rank)
-    checkpoints = Checkpoints(parent, config, tokenizer)
-    return load_weights(checkpoints, which or saved.decode.checkpoint, saved.decode.average_last, model_def, mesh)
+    saved, theirs = parent.read_config(), parent.read_tokenizer()
+    model_def = ModelDef.of(config, theirs.size, lora_rank=saved.model.lora_rank)
+    checkpoints = Checkpoints(parent, config, theirs)
+    weights = load_weights(checkpoints, which or saved.decode.checkpoint, saved.decode.average_last, model_def, mesh)
+    return with_new_rows(weights, theirs, tokenizer, config.seed)
 
 
 _add = jax.jit(lambda total, weights: jax.tree.map(jax.lax.add, total, weights))

@@ -65,7 +65,7 @@ class Workdir:
         if version > FORMAT_VERSION:
             raise UserError(f"{self} has format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade it.")
         try:
-            return fields.build(Config, migrations.config_values(saved, version))
+            return fields.build(Config, migrations.config_values(saved))
         except UserError as error:
             raise UserError(f"{self.config_file} was edited, or saved by a newer release. {error}") from None
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import itertools
 import json
 import logging
 import re
@@ -11,15 +12,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import langcodes
+
 from transformer.config.schema import DataConfig
-from transformer.console import warn_once
-from transformer.corpora.languages import find_label, lacking
+from transformer.corpora.languages import find_label, lacking, language_code, script_of
 from transformer.errors import UserError
+from transformer.tokenizers.growth import Growth
+from transformer.tokenizers.huggingface_growth import grown_files
 from transformer.tokenizers.protocol import Side, SpecialTokens, Tokenizer
 
 FOLDER = "tokenizer"
 FRAMING = f"{FOLDER}/framing.json"
 ORIGINAL_CONFIG = f"{FOLDER}/config.json"
+_UNKNOWN_MARK = "⁇"
 _SETTINGS = f"{FOLDER}/tokenizer_config.json"
 
 
@@ -38,37 +43,93 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def directed(self, data: DataConfig) -> Self:
         directed = super().directed(data)
-        asked = {"source": data.source_language, "target": data.target_language}
-        places = [self._framing["start"], *(token for side in asked for part in self._framing[side] for token in part)]
-        directed.codes = {side: self._code(language, side) for side, language in asked.items() if side in places}
+        directed.codes = {side: self._code(language, side) for side, language in self._named_to_it(data).items()}
         directed._frame()
         return directed
 
+    @property
+    def spells_everything(self) -> bool:  # type: ignore[override]
+        return self._library.spells_everything
+
     def exported_files(self) -> Mapping[str, bytes]:
         files = {name: content for name, content in self.files.items() if name != FRAMING}
-        if "source" in self.codes:
-            languages = {"src_lang": self.codes["source"], "tgt_lang": self.codes["target"]}
-            files[_SETTINGS] = json.dumps(json.loads(files[_SETTINGS]) | languages, indent=2).encode()
-        return files
+        settings = json.loads(files[_SETTINGS])
+        if "source" in self.codes and self._library.takes(self.codes.values()):
+            settings |= {"src_lang": self.codes["source"], "tgt_lang": self.codes["target"]}
+        return files | {_SETTINGS: json.dumps(for_every_version(settings), indent=2).encode()}
 
     def left_to_the_user(self) -> str:
-        is_marian = self.codes.keys() == {"target"}
-        return repr(f">>{self.codes['target']}<< {self.source_prefix}") if is_marian else super().left_to_the_user()
+        if self.codes.keys() == {"target"}:  # Marian.
+            return self._advice(repr(f">>{self.codes['target']}<< {self.framing[0]}"))
+        if self.codes and not self._library.takes(self.codes.values()):
+            return self._advice(
+                f"the pieces {self.pieces(self.special_tokens['source'].before)}, not its own language,"
+            )
+        return super().left_to_the_user()
+
+    def named_tokens(self) -> Mapping[str, int]:
+        return {self._library.pieces[token]: token for token in self._library.of_the_frame}
+
+    def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
+        unspelt = [
+            text for text, ids in zip(texts, self.encode_all(texts, side), strict=True) if self.count_unknown(ids)
+        ]
+        return {piece for text in unspelt for piece in self._library.wanted(text, side)}
+
+    def missing_languages(self, data: DataConfig) -> list[str]:
+        named = {
+            one: side for both in data.every_direction for side, one in self._named_to_it(data.towards(*both)).items()
+        }
+        absent = [
+            one for one, side in named.items() if find_label(one, list(self.languages), "The model", side) is None
+        ]
+        return list(filter(script_of, absent))  # Any other label is no language, and is refused.
+
+    def spellings(self, words: Sequence[str]) -> list[list[tuple[str, ...]]]:
+        if not self._library.is_of_bytes or not words:
+            return super().spellings(words)
+        encodings = self._library.tokenizer([f" {word}" for word in words], add_special_tokens=False).encodings
+        runs = (
+            itertools.groupby(zip(one.word_ids, one.tokens, strict=True), lambda pair: pair[0]) for one in encodings
+        )
+        return [[tuple(piece for _, piece in run) for _, run in of_word] for of_word in runs]
+
+    def grown(self, growth: Growth) -> "HuggingFaceTokenizer":
+        old, names = (
+            self.pieces(range(self.size)),
+            {code: self._library.pieces[n] for code, n in self.languages.items()},
+        )
+        tags = dict(_like(next(iter(names.items())), language) for language in growth.languages)
+        moving = sorted(names.values(), key=old.index) if hasattr(self._library.tokenizer, "encoder_size") else []
+        moving = [piece for piece in moving if piece in self._library.tokenizer.lang_token_to_id]
+        bare = {Path(name).name: content for name, content in self.files.items()}
+        files, ids = grown_files(bare, old, growth, list(tags.values()), moving)
+        languages = {code: ids[piece] for code, piece in (names | tags).items()}
+        never = [*self.never_written, *(old.index(piece) for piece in moving)]
+        framing = self._framing | {"size": len(ids), "languages": languages, "never_written": never}
+        grown = {f"{FOLDER}/{name}": content for name, content in files.items()}
+        return HuggingFaceTokenizer(grown | {FRAMING: json.dumps(framing, indent=2).encode()})
 
     def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         encoded = self._encode(texts, side)
-        if side == "source" and any(self._library.tags.intersection(ids[:1]) for ids in encoded):
-            warn_once("A source starts with a language's token, and gets another. Use --target_language in its place.")
-        only_text = self._library.only_text
+        only_text = self._library.only_text | (self._library.tags if side == "target" else set())
+        unknown = str(self._library.tokenizer.unk_token)
         return [
-            self._as_text(text, side) if only_text.intersection(ids) else ids
+            self._as_text(text, side, only_text) if only_text.intersection(ids) or unknown in text else ids
             for text, ids in zip(texts, encoded, strict=True)
         ]
 
+    def framed(self, texts: Sequence[str], side: Side) -> list[list[int]]:
+        """A source that starts with a language's token, as Marian's corpora do, does not get a second."""
+        framed, tags = super().framed(texts, side), self._library.tags
+        return [ids[1:] if side == "source" and tags and tags.issuperset(ids[:2]) else ids for ids in framed]
+
     def decode(self, ids: Sequence[int]) -> str:
-        pieces, tags = self._library.pieces, self._library.tags
-        kept = [token for token in map(int, ids) if token in pieces and token not in tags]
-        return self._library.tokenizer.decode(kept, skip_special_tokens=True)
+        library = self._library
+        removed = library.tags | library.of_the_frame
+        kept = [token for token in map(int, ids) if token in library.pieces and token not in removed]
+        text = library.tokenizer.decode(kept)
+        return text.replace(library.pieces[self.unknown], _UNKNOWN_MARK) if self.count_unknown(kept) else text
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """A table may have more rows than its tokenizer has pieces."""
@@ -77,7 +138,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def legible_pieces(self, ids: Iterable[int]) -> list[str]:
         """BART's and GPT-2's pieces are bytes in disguise, with Ġ for a space and none before the first word."""
         pieces, library = self.pieces(ids), self._library
-        if "Ġ" not in library.ids or "▁" in library.ids:
+        if not library.is_of_bytes:
             return pieces
         texts = [library.tokenizer.convert_tokens_to_string([piece]).replace(" ", "▁") for piece in pieces]
         first = int(pieces[:1] == [library.tokenizer.bos_token])
@@ -95,15 +156,21 @@ class HuggingFaceTokenizer(Tokenizer):
             else []
         )
 
-    def _as_text(self, text: str, side: Side) -> list[int]:
+    def _as_text(self, text: str, side: Side, only_text: set[int]) -> list[int]:
         """Transformers would read a literal </s> as the end. It is spelt out, as far as the vocabulary can."""
         library, spelt = self._library, list[int]()
+        is_named = str(library.tokenizer.unk_token) in text
         for token in self._encode([text], side, split_special_tokens=True)[0]:
-            is_literal = token in library.only_text
-            spelt += (
-                [library.ids.get(letter, self.unknown) for letter in library.pieces[token]] if is_literal else [token]
-            )
+            is_literal = token in only_text or (token == self.unknown and is_named and not library.wanted(text, side))
+            letters = library.pieces[token] if is_literal else ""
+            spelt += [library.ids.get(letter, self.unknown) for letter in letters] or [token]
         return spelt
+
+    def _named_to_it(self, data: DataConfig) -> dict[str, str]:
+        """The language of each side that the model must be told."""
+        asked = {"source": data.source_language, "target": data.target_language}
+        places = [self._framing["start"], *(token for side in asked for part in self._framing[side] for token in part)]
+        return {side: language for side, language in asked.items() if side in places}
 
     def _code(self, language: str, side: str) -> str:
         codes = list(self.languages)
@@ -138,6 +205,8 @@ class _Library:
             tokenizer = open_tokenizer(folder)
         if hasattr(tokenizer, "src_lang"):  # M2M100's will not cut a target without one, though it makes no difference.
             tokenizer.tgt_lang = tokenizer.src_lang
+        if tokenizer.is_fast and "<0x00>" in tokenizer.get_vocab():
+            _restore_byte_fallback(tokenizer.backend_tokenizer)
         return tokenizer
 
     @functools.cached_property
@@ -149,10 +218,69 @@ class _Library:
         return {token: piece for piece, token in self.ids.items()}
 
     @functools.cached_property
+    def of_the_frame(self) -> set[int]:
+        return {self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.pad_token_id} - {None}
+
+    @functools.cached_property
     def only_text(self) -> set[int]:
         """Tokens that a text must not become: those of the frame, and any that the model has no row for."""
-        of_frame = {self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.pad_token_id}
-        return of_frame | {token for token in self.pieces if token >= self._size}
+        return self.of_the_frame | {token for token in self.pieces if token >= self._size}
+
+    @property
+    def is_of_bytes(self) -> bool:
+        """As GPT-2's and BART's."""
+        return "Ġ" in self.ids and "▁" not in self.ids and self.tokenizer.is_fast
+
+    @property
+    def spells_everything(self) -> bool:
+        has_fallback = self.tokenizer.is_fast and "<0x00>" in self.ids
+        return has_fallback or self.is_of_bytes or not self.tokenizer.vocab_files_names
+
+    def takes(self, codes: Iterable[str]) -> bool:
+        """Some tokenizers have their list of languages in their code."""
+        return all(code in getattr(self.tokenizer, "lang_code_to_id", [code]) for code in codes)
+
+    def wanted(self, text: str, side: Side) -> set[str]:
+        """What the vocabulary lacks for a text. Marian's and M2M100's may also lack a piece of their own splitting."""
+        tokenizer = self.tokenizer
+        if tokenizer.is_fast:
+            normaliser = tokenizer.backend_tokenizer.normalizer
+            letters = normaliser.normalize_str(text) if normaliser else text
+            return {letter for letter in letters if letter not in self.ids and not letter.isspace()}
+        model = getattr(tokenizer, f"spm_{side}", None) or tokenizer.sp_model
+        pieces = [piece for piece in model.encode(text, out_type=str) if piece not in self.ids]
+        return {one for piece in pieces for one in (piece if model.piece_to_id(piece) == model.unk_id() else [piece])}
+
+
+def for_every_version(settings: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer_config.json of Transformers 5, in the names that version 4 reads too."""
+    settings = dict(settings)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return settings
+
+
+def _like(example: tuple[str, str], language: str) -> tuple[str, str]:
+    """A new language's code and token, in the style of one that the model has."""
+    code, token = example
+    new = language.replace("-", "_")
+    if re.fullmatch("[a-z]{3}_[A-Z][a-z]{3}", code):
+        new = f"{langcodes.get(language_code(language)).to_alpha3()}_{script_of(language)}"
+    elif code == token:  # mBART's tokens are bare codes, so they need a form that no word has.
+        new = new if "_" in new else f"{new}_XX"
+    return new, token.replace(code, new)
+
+
+def _restore_byte_fallback(pipeline: Any) -> None:
+    """mT5's SentencePiece model has it, and Transformers' conversion drops it."""
+    from tokenizers import decoders, models
+
+    model = json.loads(pipeline.to_str())["model"]
+    if model["type"] == "Unigram" and not model.get("byte_fallback"):
+        pipeline.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], byte_fallback=True)
+        pipeline.decoder = decoders.Sequence([pipeline.decoder, decoders.ByteFallback()])
 
 
 def import_transformers() -> Any:

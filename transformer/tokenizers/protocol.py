@@ -1,12 +1,16 @@
 """What the rest of the package asks of a tokenizer."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, overload
 
 from transformer.config.schema import DataConfig
+from transformer.corpora import templates
+from transformer.corpora.languages import Languages
 from transformer.errors import UserError
+from transformer.tokenizers.growth import Growth
 
 Side = Literal["source", "target"]
 SYNTHETIC_TAG = "<synthetic>"
@@ -14,6 +18,17 @@ SYNTHETIC_TAG = "<synthetic>"
 
 def language_tag(language: str) -> str:
     return f"<2{language.casefold()}>"
+
+
+def framing_of(data: DataConfig) -> tuple[str, str]:
+    """The text that goes before and after every source, in training and in use."""
+    has_frame = bool(data.source_template) and templates.is_frame(data.source_template)
+    before, after = _literals(data.source_template, data) if has_frame else ("", "")
+    return data.source_prefix + before, after
+
+
+def _literals(template: str, data: DataConfig) -> list[str]:
+    return templates.parts(template, Languages(data.source_language, data.target_language)) if template else []
 
 
 class SpecialTokens(NamedTuple):
@@ -37,7 +52,10 @@ class Tokenizer(Protocol):
     unknown: int
     never_written: tuple[int, ...]
     special_tokens: Mapping[Side, SpecialTokens]
-    source_prefix: str = ""
+    never_sampled: tuple[int, ...] = ()  # Control characters, and bytes that are in no text.
+    spells_everything: bool  # In bytes, at worst.
+    framing: tuple[str, str] = ("", "")
+    joints: Mapping[Side, Sequence[str]] = MappingProxyType({})  # The literal text of a template that joins columns.
     is_causal_lm: bool = False
     tags: tuple[str, ...] = ()  # They go before each source.
     languages: Mapping[str, int] = MappingProxyType({})  # The token of each, if the model must be told.
@@ -48,7 +66,9 @@ class Tokenizer(Protocol):
     def directed(self, data: DataConfig) -> Self:
         """A copy that frames text for these languages and this task."""
         directed = copy.copy(self)
-        directed.source_prefix = data.source_prefix
+        directed.framing = framing_of(data)
+        joining = "" if templates.is_frame(data.source_template or "{source}") else data.source_template
+        directed.joints = {"source": _literals(joining, data), "target": _literals(data.target_template, data)}
         directed.is_causal_lm = data.task == "causal_lm"
         directed.tags = (language_tag(data.target_language),) if data.directions and not self.languages else ()
         return directed
@@ -61,10 +81,29 @@ class Tokenizer(Protocol):
         return self.files
 
     def left_to_the_user(self) -> str:
-        """Describes what they must put before each source there."""
+        """Describes what they must put around each source there."""
         pieces = [piece for tag in self.tags for piece in self.pieces(self.tag_ids(tag))]
-        parts = [f"the pieces {pieces}" if pieces else "", repr(self.source_prefix) if self.source_prefix else ""]
-        return " and then ".join(filter(None, parts))
+        before = [f"the pieces {pieces}" if pieces else "", repr(self.framing[0]) if self.framing[0] else ""]
+        return self._advice(" and then ".join(filter(None, before)))
+
+    def count_unknown(self, ids: Sequence[int]) -> int:
+        return 0 if self.unknown == self.eos else list(ids).count(self.unknown)
+
+    def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
+        """What the vocabulary would need, to spell these texts."""
+
+    def missing_languages(self, data: DataConfig) -> list[str]:
+        """Of a multilingual model, those of a run's languages that have no token."""
+
+    def spellings(self, words: Sequence[str]) -> list[list[tuple[str, ...]]]:
+        """Each word's pieces, in the runs that a subword may span."""
+        return [[tuple(self.pieces(ids))] for ids in self.encode_all(words, "target")]
+
+    def grown(self, growth: Growth) -> "Tokenizer": ...
+
+    def named_tokens(self) -> Mapping[str, int]:
+        """Those that are tokens in a template, but text in a corpus."""
+        return {self.pieces([self.eos])[0]: self.eos}
 
     def tag_ids(self, tag: str) -> list[int]:
         """Its reserved token. Where there is none, it is spelt in ordinary pieces."""
@@ -73,7 +112,7 @@ class Tokenizer(Protocol):
     def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]: ...
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without the special tokens."""
+        """Without padding, and the start, end and language tokens. An unknown token shows as ⁇."""
 
     def pieces(self, ids: Iterable[int]) -> list[str]: ...
 
@@ -93,18 +132,49 @@ class Tokenizer(Protocol):
 
     def framed(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         """Sources as the model reads them, or targets as the decoder must write them."""
+        if isinstance(texts, str) or side not in ("source", "target"):
+            raise UserError('`framed` takes a list of texts and a side, as in framed(["A dog."], "source").')
         if side == "target":
-            return [self.special_tokens[side].around(ids) for ids in self.encode_all(texts, side)]
+            return [self.special_tokens[side].around(ids) for ids in self._filled(texts, side, "", "")]
         tags = [token for tag in self.tags for token in self.tag_ids(tag)]
-        encoded = self.encode_all([self.source_prefix + text for text in texts], side)
-        return [self._around_source().around(tags + ids) for ids in encoded]
+        return [self._around_source().around(tags + ids) for ids in self._filled(texts, side, *self.framing)]
 
     def cut(self, framed: list[int], side: Side, most: int) -> list[int]:
         """To `most` tokens. A source must still end. A target must not seem to end where it does not."""
         if len(framed) <= most:
             return framed
-        after = self._around_source().after if side == "source" else ()
+        suffix = self._filled([""], side, "", self.framing[1].strip())[0] if self.framing[1] else []
+        after = [*suffix, *self._around_source().after][-max(most - 1, 1) :] if side == "source" else []
         return [*framed[: most - len(after)], *after]
+
+    def _filled(self, texts: Sequence[str], side: Side, before: str, after: str) -> list[list[int]]:
+        """A special token that a template names is that token. In the user's own text it stays text."""
+        joints = self.joints.get(side, ())
+        named = self.named_tokens() if before or after or any(joints) else {}
+        if not any(name in literal for name in named for literal in (before, after, *joints)):
+            return self.encode_all([before + text + after for text in texts], side)
+        pattern = re.compile(f"({'|'.join(map(re.escape, named))})")
+
+        def of_text(text: str) -> list[int]:
+            parts = pattern.split(before)  # Text and tokens, in turn.
+
+            def add(plain: str, literal: str) -> None:
+                first, *rest = pattern.split(literal)
+                parts[-1:] = [parts[-1] + plain + first, *rest]
+
+            for joint in filter(None, joints):
+                plain, found, text = text.partition(joint)
+                add(plain, found)
+            add(text, after)
+            encoded = self.encode_all(parts[::2], side)
+            tokens = [[named[name]] for name in parts[1::2]]
+            return [token for ids, one in zip(encoded, [*tokens, []], strict=True) for token in (*ids, *one)]
+
+        return list(map(of_text, texts))
+
+    def _advice(self, before: str) -> str:
+        around = [f"{before} before" if before else "", f"{self.framing[1]!r} after" if self.framing[1] else ""]
+        return " and ".join(filter(None, around))
 
     def _around_source(self) -> SpecialTokens:
         """A language model's prompt runs on into its text. Any other source must end, even if it is GPT-2's."""

@@ -2,20 +2,23 @@
 
 import hashlib
 import io
+import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sentencepiece
 from etils import epath
 
+from transformer.config.schema import DataConfig
 from transformer.errors import UserError
-from transformer.tokenizers.protocol import Side, SpecialTokens, Tokenizer
+from transformer.tokenizers.growth import Growth, grown_model, read_model
+from transformer.tokenizers.protocol import Side, SpecialTokens, Tokenizer, language_tag
 
 FILE = "vocabulary.model"
 _SPACE_MARK = "▁"
-_MOST_RESERVED = 1024  # They come first.
+_NO_TEXT = bytes([*range(0x09), *range(0x0B, 0x20), 0x7F, 0xC0, 0xC1, *range(0xF5, 0x100)])
 _LONGEST_SAMPLE_LINE = 1000  # Characters. Longer lines are cut up, as SentencePiece would skip them.
 
 
@@ -30,9 +33,13 @@ class SentencePieceTokenizer(Tokenizer):
         self.eos = self.start = self._pieces.eos_id()
         self.special_tokens = dict.fromkeys(("source", "target"), SpecialTokens(after=(self.eos,)))
         self.unknown: int = self._pieces.unk_id()
-        controls = [token for token in range(min(self.size, _MOST_RESERVED)) if self._pieces.is_control(token)]
+        controls = [token for token, is_so in enumerate(self._pieces.is_control(list(range(self.size)))) if is_so]
         specials = {self.unknown, self._pieces.bos_id(), self._pieces.pad_id(), *controls}
         self.never_written = tuple(sorted(specials - {-1, self.eos}))
+        in_bytes = self.ids(f"<0x{byte:02X}>" for byte in range(256))
+        self.spells_everything = self.unknown not in in_bytes
+        self._bytes = {token: byte for byte, token in enumerate(in_bytes) if self.spells_everything}
+        self.never_sampled = tuple(token for token, byte in self._bytes.items() if byte in _NO_TEXT)
 
     @classmethod
     def load(cls, path: epath.Path) -> "SentencePieceTokenizer":
@@ -80,11 +87,37 @@ class SentencePieceTokenizer(Tokenizer):
             raise UserError(f"A vocabulary of data.vocab_size={size} {remedy}.") from None
         return cls(model.getvalue())
 
+    @classmethod
+    def of_characters(cls, characters: Iterable[str], reserved: Sequence[str] = ()) -> "SentencePieceTokenizer":
+        """With no subwords. Any other character is spelt in bytes."""
+        model = read_model()
+        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = "BPE", True
+        model.trainer_spec.unk_id, model.trainer_spec.eos_id, model.trainer_spec.bos_id = 0, 1, -1
+        model.normalizer_spec.name = "identity"
+        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        kinds = {"UNKNOWN": ["<unk>"], "CONTROL": ["</s>", *reserved], "BYTE": [f"<0x{n:02X}>" for n in range(256)]}
+        kinds["NORMAL"] = sorted({*characters, _SPACE_MARK} - {" ", "\0"})
+        for kind, pieces in kinds.items():
+            for piece in pieces:
+                model.pieces.add(piece=piece, type=kind)
+        return cls(model.SerializeToString())
+
+    def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
+        unspelt = [text for text, ids in zip(texts, self.encode(texts), strict=True) if self.unknown in ids]
+        letters = {letter for text in unspelt for letter in self._pieces.normalize(text)}
+        return {letter for letter in letters if self._pieces.piece_to_id(letter) == self.unknown}
+
+    def missing_languages(self, data: DataConfig) -> list[str]:
+        is_multilingual = any(piece.startswith("<2") for piece in self.pieces(self.never_written))
+        targets = dict.fromkeys(target for _, target in data.every_direction if data.directions and is_multilingual)
+        return [target for target in targets if self.ids([language_tag(target)]) == [self.unknown]]
+
+    def grown(self, growth: Growth) -> "SentencePieceTokenizer":
+        return SentencePieceTokenizer(grown_model(self.files[FILE], growth, list(map(language_tag, growth.languages))))
+
     def merge_scores(self) -> dict[str, float]:
         """Of the pieces of text. The higher, the sooner it is merged."""
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-        model = ModelProto.FromString(self.files[FILE])
+        model = read_model(self.files[FILE])
         if model.trainer_spec.model_type != model.trainer_spec.BPE:
             return super().merge_scores()
         return {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
@@ -98,13 +131,24 @@ class SentencePieceTokenizer(Tokenizer):
         return [self._encode_with_space_mark(text) if _SPACE_MARK in text else ids for text, ids in pairs]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._pieces.decode([int(token) for token in ids])
+        text = self._pieces.decode([int(token) for token in ids])
+        return self._pieces.decode(list(self._without_stray_bytes(ids))) if "\ufffd" in text else text
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         return self._pieces.id_to_piece(list(ids))
 
     def ids(self, pieces: Iterable[str]) -> list[int]:
         return self._pieces.piece_to_id(list(pieces))
+
+    def _without_stray_bytes(self, ids: Sequence[int]) -> Iterator[int]:
+        """A model may write bytes that make no character."""
+        tokens = {byte: token for token, byte in self._bytes.items()}
+        for is_bytes, run in itertools.groupby(map(int, ids), self._bytes.__contains__):
+            if is_bytes:
+                valid = bytes(self._bytes[token] for token in run).decode(errors="ignore").encode()
+                yield from (tokens[byte] for byte in valid)
+            else:
+                yield from run
 
     def _encode_with_space_mark(self, text: str) -> list[int]:
         """SentencePiece writes spaces as ▁, so a real ▁ would come back as a space unless it is spelt in bytes."""

@@ -5,10 +5,14 @@ from typing import Any
 import jax
 
 from transformer.config.schema import Config
-from transformer.data.prepare import PreparedData, named_vocabulary, prepare
+from transformer.data.grow_tokenizer import grow_tokenizer
+from transformer.data.prepare import PreparedData, advising_on_pairs, named_vocabulary, prepare
+from transformer.data.splits import Splits
+from transformer.data.train_tokenizer import train_tokenizer
 from transformer.errors import UserError
 from transformer.runs import resume
 from transformer.runs.checkpoints import finished_steps
+from transformer.runs.new_rows import is_grown_from
 from transformer.runs.run_config import given_tokenizer
 from transformer.runs.teachers import teachers_of
 from transformer.runs.workdir import Workdir
@@ -20,7 +24,18 @@ from transformer.tokenizers.sentencepiece import FILE, SentencePieceTokenizer
 
 def prepared(config: Config, tokenizer: Tokenizer | None = None) -> PreparedData:
     """With the sources as each teacher frames them."""
-    return prepare(config, tokenizer or given_tokenizer(config), [one.config.data for one in teachers_of(config)])
+    with advising_on_pairs(config):
+        tokenizer = tokenizer or new_tokenizer(config, Splits(config.data))
+    return prepare(config, tokenizer, [one.config.data for one in teachers_of(config)])
+
+
+def new_tokenizer(config: Config, splits: Splits) -> Tokenizer:
+    """Of a run that has not begun. One of no steps could not train new tokens, so it gets none unasked."""
+    if (given := given_tokenizer(config)) is None:
+        return train_tokenizer(splits)
+    for teacher in teachers_of(config):  # It may have been tuned from the same parent.
+        given = teacher.tokenizer if is_grown_from(teacher.tokenizer, given) else given
+    return grow_tokenizer(given, splits) if config.train.steps or config.data.add_pieces else given
 
 
 def training_data(config: Config, workdir: Workdir) -> PreparedData:
@@ -39,7 +54,8 @@ def input_hashes(config: Config, workdir: Workdir, data: PreparedData) -> dict[s
     """Of all that the run learns from: its text and its teachers, which must suit it and stay the same."""
     teachers = teachers_of(config)
     for teacher in teachers:
-        teacher.require_tokenizer(data.tokenizer)
+        if not is_grown_from(data.tokenizer, teacher.tokenizer):
+            teacher.require_tokenizer(data.tokenizer)
     hashes = data.hashes | ({"teacher": ", ".join(one.fingerprint() for one in teachers)} if teachers else {})
     if finished_steps(workdir):
         resume.require_same_teachers(workdir.read_config(), hashes.get("teacher"), workdir)

@@ -9,8 +9,6 @@ from transformer.config.metrics import TITLES
 from transformer.config.schema import Config
 from transformer.console import is_interactive, log, progress_bar
 from transformer.data.loader import Loader
-from transformer.data.prepare import PreparedData
-from transformer.inference.texts import tidy
 from transformer.runs.metrics import MetricsWriter
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
@@ -20,15 +18,12 @@ from transformer.training.step import TrainStep
 _MANY_EPOCHS = 200
 
 
-def introduce(step: TrainStep, data: PreparedData, loader: Loader, resumed_step: int) -> None:
+def introduce(step: TrainStep, loader: Loader, resumed_step: int) -> None:
     config = step.config
     if config.data.train.startswith("toy:"):
         log.info("This corpus is a toy, generated from a small grammar. Its scores say nothing about real translation.")
     _describe_model(step)
     _describe_batches(step, loader)
-    sources = [example[0] for one in data.held_out.get("valid", ()) for example in one.records]
-    if not config.decode.keep_whitespace and sum(tidy(text) != text.strip(" ") for text in sources) > len(sources) / 2:
-        log.warning("Decoding makes the sources' white space plain. If it matters, set decode.keep_whitespace=true.")
     if config.optimizer.decays_to_zero and config.train.steps > config.optimizer.decay_steps:
         log.warning(f"The learning rate is 0 after optimizer.decay_steps={config.optimizer.decay_steps}.")
     log.info(f"Resuming after step {resumed_step}. Compiling." if resumed_step else "Compiling.")

@@ -14,7 +14,8 @@ from transformer.console import log
 from transformer.data.loader import Loader, prefetch
 from transformer.data.prepare import PreparedData
 from transformer.errors import RunError, UserError
-from transformer.evaluation.scores import scorers_of
+from transformer.evaluation.references import References
+from transformer.evaluation.scores import require_scorable, scorers_of
 from transformer.model.behaviour import require_no_leak
 from transformer.model.state import Arrays
 from transformer.plugins import explaining_mistakes
@@ -22,8 +23,10 @@ from transformer.runs import code
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
 from transformer.runs.heartbeat import occupied
+from transformer.runs.new_rows import with_new_rows
 from transformer.runs.provenance import describe_start
 from transformer.runs.run_config import settle
+from transformer.runs.teacher_copies import keep_teachers
 from transformer.runs.teachers import teachers_of
 from transformer.runs.weights import parent_weights
 from transformer.runs.workdir import Workdir
@@ -32,6 +35,7 @@ from transformer.sharding.mesh import make_mesh
 from transformer.storage import Location
 from transformer.training import flops, memory
 from transformer.training.callbacks import Callbacks
+from transformer.training.fitting import fitted
 from transformer.training.inputs import input_hashes, training_data
 from transformer.training.loop import Loop, Update, is_finished
 from transformer.training.profiling import Profiled
@@ -61,7 +65,11 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
     scorers_of(settled.train.all_metrics, settled.data.target_language)
     held = occupied(folder) if processes.is_leader() else contextlib.nullcontext()
     with held, _explaining_exhaustion(settled, folder):
+        settled = fitted(config, folder, trust_code)
         data = training_data(settled, folder)
+        for one in data.held_out["valid"] if settled.train.best_by != "loss" else ():
+            require_scorable(References.of(one.records, one.languages.target), [settled.train.best_by])
+        settled = keep_teachers(settled, folder)
         step = TrainStep(settled, data.tokenizer.size, mesh, fields=data.fields)
         hashes = input_hashes(settled, folder, data)
         with contextlib.closing(CheckpointWriter(folder, settled, data.tokenizer, hashes)) as checkpoints:
@@ -95,7 +103,7 @@ class _Run:
             return progress
 
         loader = Loader.of(data.variants, config, self._step.teacher_rows)
-        introduce(self._step, data, loader, progress.step)
+        introduce(self._step, loader, progress.step)
         update = memory.compile_if_it_fits(self._step)
         state = self._first_state(saved, inherited)
         if config.model.plugins:
@@ -110,7 +118,7 @@ class _Run:
         teachers = zip(teachers_of(self._config), self._step.teachers, layout.shardings.teachers, strict=True)
         weights = []
         for teacher, model_def, shardings in teachers:
-            loaded = teacher.weights(self._step.mesh)
+            loaded = with_new_rows(teacher.weights(self._step.mesh), teacher.tokenizer, self._data.tokenizer, seed=0)
             unsaved = model_def.initial(shardings.keys() - loaded.keys())
             weights.append(jax.device_put(unsaved | loaded, shardings))
         return state._replace(teachers=tuple(weights))
@@ -141,6 +149,7 @@ class _Run:
             workdir.write_tokenizer(self._data.tokenizer)
             details = {"mesh": dict(step.mesh.shape), "dtype": step.model_def.config.dtype, "data": self._data.hashes}
             details["code"] = code.keep(self._code, workdir, progress.step)
+            details |= {"revisions": self._data.revisions} if self._data.revisions else {}
             earlier = workdir.read_provenance() if progress.step else []
             storage.write_json(workdir.provenance_file, [*earlier, describe_start(progress.step, **details)])
             workdir.results_file.unlink(missing_ok=True)

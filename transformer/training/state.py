@@ -14,6 +14,7 @@ from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.model.lora import is_lora
 from transformer.model.state import Arrays, ModelDef
+from transformer.runs.new_rows import is_by_token
 
 Path = tuple[Any, ...]
 
@@ -43,7 +44,10 @@ class StateLayout:
         self._config, self._model_def, self._optimizer, self._mesh = config, model_def, optimizer, mesh
         parameters = model_def.abstract_parameters(mesh)
         self._parameter_names = list(parameters)
-        self._trained_names = _trained_names(config, self._parameter_names)
+        chosen = _trained_names(config, self._parameter_names)
+        is_grown = bool(config.data.new_tokens)
+        self._grown_names = [name for name in parameters if is_grown and is_by_token(name) and name not in chosen]
+        self._trained_names = [*chosen, *self._grown_names]
         self._weights = parameters | model_def.abstract_buffers(mesh)
         of_teachers = tuple(one.abstract_parameters(mesh) | one.abstract_buffers(mesh) for one in teachers)
         own = jax.tree.map_with_path(self._placed, jax.eval_shape(self._around, self._weights))
@@ -64,6 +68,11 @@ class StateLayout:
         elif missing:
             made = jax.jit(make_missing, out_shardings=missing)()
         return jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=0)(inherited | made)
+
+    def without_frozen_rows(self, arrays: Any) -> Arrays:
+        """Of gradients or updates. A frozen table still trains the rows that its vocabulary has gained."""
+        new = self._config.data.new_tokens
+        return arrays | {name: arrays[name].at[:-new].set(0) for name in self._grown_names}
 
     def items(self, state: TrainState) -> dict[str, Arrays]:
         """What a checkpoint holds: flat dictionaries of arrays."""

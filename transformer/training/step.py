@@ -74,8 +74,9 @@ class TrainStep:
     def update(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[TrainState, Metrics]:
         """`step` counts from 1."""
         gradients, metrics, buffers = self.gradients(state, batches, step)
+        gradients = self.state.without_frozen_rows(gradients)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.trained, value=metrics["loss"])
-        trained: Any = optax.apply_updates(state.trained, changes)
+        trained: Any = optax.apply_updates(state.trained, self.state.without_frozen_rows(changes))
         ema = state.ema and moving_average(state.ema, trained, self.config.optimizer.ema_decay, step)
         metrics |= {
             "learning_rate": jnp.asarray(self._schedule(step - 1)),

@@ -7,8 +7,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from transformer import storage
 from transformer.config.schema import Config, TrainConfig
-from transformer.console import log
+from transformer.console import ignoring_lines, log
 from transformer.data.prepare import PreparedData
+from transformer.errors import UserError
 from transformer.evaluation.subsets import subsets_of
 from transformer.inference.corpus_scores import evaluate_sets
 from transformer.inference.ensemble import Ensemble
@@ -50,7 +51,13 @@ def _validate(translator: Translator, data: PreparedData, with_bleu: bool) -> Va
     config = translator.config
     # Moses' tokeniser is slow, so paper_bleu waits for the end unless it chooses the checkpoint.
     names = [name for name in config.train.all_metrics if name != "paper_bleu" or name == config.train.best_by]
-    scores, outputs = evaluate_sets(translator, data.held_out["valid"], names if with_bleu else None)
+    with ignoring_lines():  # The final scores will warn of them.
+        scores, outputs = evaluate_sets(translator, data.held_out["valid"], names if with_bleu else None)
+    if any(values["loss"] is None for values in (scores, *(one for _, one in subsets_of(scores)))):
+        raise UserError(
+            f"No target of data.valid ({config.data.valid}) has a loss: each is too long for the model, "
+            "or has a character that neither the vocabulary nor data.train has. Name other text."
+        )
     metrics = {
         "/".join(filter(None, (f"valid_{name}", subset))): values[name]
         for subset, values in [("", scores), *subsets_of(scores)]
@@ -67,7 +74,10 @@ def score_finished_run(workdir: Workdir, data: PreparedData, step: int, config: 
     translator: Any = load(workdir.path, trust_code=True) if splits else None
     for split, sets in splits.items():
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
-        results[split], outputs = evaluate_sets(translator, sets, config.all_metrics)
+        place = f"data.{split} ({getattr(translator.config.data, split)})"
+        results[split], outputs = evaluate_sets(translator, sets, config.all_metrics, place=place)
+        if dropped := data.dropped.get(f"source is in data.{split}"):
+            results[split]["dropped_from_training"] = dropped
         results["examples"] = next(map(_examples, outputs.values()), [])
         for subset, one in outputs.items() if processes.is_leader() else ():
             one.write(workdir.translations, f"{split}.{subset}" if subset else split)

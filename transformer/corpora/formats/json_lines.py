@@ -51,7 +51,7 @@ def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLA
             selection, is_whole = Selection(source, target if target != source else None), False
         return selection, selection.columns, is_whole
 
-    def rows() -> Iterator[tuple[Selection, dict[int, str]]]:
+    def rows() -> Iterator[tuple[Selection, dict[int, str], int | None]]:
         stream, seen, has_pair = records(), set[str](), False
         sample = list(itertools.islice(stream, SAMPLE_ROWS))
         whole = [(one, selection_for(tuple(one))[1]) for _, one in sample if selection_for(tuple(one))[2]]
@@ -60,8 +60,9 @@ def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLA
             selection, columns, is_whole = selection_for(tuple(record))
             if not (has_pair := has_pair or is_whole):
                 seen.update(without_id(record) if skips_id else record)
-            values = dict(enumerate(record.values()))
-            yield selection, {index: _text(values.get(index), file, place) for index in columns}
+            values, number = dict(enumerate(record.values())), place.removeprefix("line ")
+            line = int(number) if number.isdecimal() else None
+            yield selection, {index: _text(values.get(index), file, place) for index in columns}, line
         if seen and not has_pair:
             select(sorted(seen), languages, templates, file)
 

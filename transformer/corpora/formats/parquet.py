@@ -57,4 +57,4 @@ def read_arrow(
     if others := [i for i, kind in enumerate(types) if i not in chosen and kind in (pa.string(), pa.large_string())]:
         for table in itertools.islice(read([paths[index] for index in others]), 1):
             note_unread((names[index] for index in others if is_text(texts(table[:SAMPLE_ROWS], index))), place)
-    yield from pairs_of(rows(), languages, place)
+    yield from pairs_of(((*row, None) for row in rows()), languages, place)

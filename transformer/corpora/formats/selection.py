@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transformer.console import log, warn_once
 from transformer.corpora.formats.columns import find_columns, find_side, require_columns
 from transformer.corpora.formats.row_languages import Cells, RowLanguages, find_code_columns, row_languages
-from transformer.corpora.languages import Lacking, Languages, Pair, flag, lacking
+from transformer.corpora.languages import Lacking, Languages, Pair, flag, lacking, numbered
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.errors import UserError
 
@@ -57,13 +57,15 @@ def select(names: Sequence[str], languages: Languages, templates: Templates, pla
     return Selection(source, target, templates, fields, sequel, row_languages(codes, sides, languages))
 
 
-def pairs_of(rows: Iterable[tuple[Selection, Cells]], languages: Languages, place: object) -> Iterator[Pair]:
-    """Each row's pair. Those in other languages are skipped and counted."""
+def pairs_of(
+    rows: Iterable[tuple[Selection, Cells, int | None]], languages: Languages, place: object
+) -> Iterator[Pair]:
+    """Each row's pair, with its line if it has one. Those in other languages are skipped and counted."""
     others, has_pair, skipped = set[str](), False, 0
-    for selection, row in rows:
+    for selection, row, line in rows:
         if pair := selection.pair(row):
             has_pair = True
-            yield pair
+            yield numbered(pair, line)
         elif selection.row_languages:
             skipped += 1
             if len(others) < _MOST_NAMED:

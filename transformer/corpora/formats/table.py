@@ -59,15 +59,15 @@ def pairs_in(
     read = layout.selection.columns
     note_unread((label for n, label in enumerate(labels) if n not in read and is_text(column(body, n))), place)
 
-    def selected() -> Iterator[tuple[Selection, list[str]]]:
+    def selected() -> Iterator[tuple[Selection, list[str], int]]:
         selection, words = layout.selection, _names(header)
-        for row in _evened(itertools.chain(body, rows), layout.width, place, delimiter):
+        for line, row in _evened(itertools.chain(body, rows), layout.width, place, delimiter):
             # Tables joined end to end repeat their header, and not always in one order.
             if words and row[read[0]].strip().casefold() in words and _names(row) == words:
                 again = [cell if _names([cell]) <= _names(usable) else "" for cell in row]
                 selection = select(again, languages, templates, place)
             else:
-                yield selection, row
+                yield selection, row, line
 
     yield from pairs_of(selected(), languages, place)
 
@@ -80,7 +80,7 @@ def _names(cells: list[str]) -> set[str]:
     return {cell.strip().casefold() for cell in cells}
 
 
-def _evened(rows: Iterable[Row], width: int, place: object, delimiter: str) -> Iterator[list[str]]:
+def _evened(rows: Iterable[Row], width: int, place: object, delimiter: str) -> Iterator[Row]:
     for number, cells in rows:
         if len(cells) > width and any(cell.strip() for cell in cells[width:]):
             remedy = "Take it out of" if delimiter == BARS else "Put quotes around"
@@ -88,7 +88,7 @@ def _evened(rows: Iterable[Row], width: int, place: object, delimiter: str) -> I
                 f"{place}, line {number}: {len(cells)} cells in a table of {width} columns. "
                 f"{remedy} a sentence that holds {delimiter!r}."
             )
-        yield cells + [""] * (width - len(cells))
+        yield number, cells + [""] * (width - len(cells))
 
 
 def _choose_delimiter(file: File, languages: Languages, templates: Templates) -> str:

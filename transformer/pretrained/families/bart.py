@@ -59,6 +59,7 @@ BART = Family(
         Key("num_heads", "decoder_attention_heads"),
         Key("dropout", "dropout"),
         Key("attention_dropout", "attention_dropout"),
+        Key("activation_dropout", "activation_dropout"),
         Key("max_positions", "max_position_embeddings"),
         Key("scale_embeddings", "scale_embedding"),
         Key("activation", "activation_function", ACTIVATIONS),

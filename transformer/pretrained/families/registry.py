@@ -42,7 +42,7 @@ def family_of(config: ModelConfig, original: Values) -> Family:
         changes = " ".join(f"--config.model.{key}={value}" for key, value in lost[nearest].items())
         raise UserError(
             f"Transformers has no model of this shape. The nearest is {FAMILIES[nearest].name}, which would need "
-            f"training with {changes}. The config multi30k:m2m100 has such a shape."
+            f"training with {changes}. The config multi30k:m2m100 is one that can be exported."
         )
     return FAMILIES[nearest]
 

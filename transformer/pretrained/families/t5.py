@@ -39,6 +39,7 @@ def _links(config: ModelConfig) -> Iterator[Link]:
                     yield from linear(f"{theirs}.{module}.{their_map}", f"{ours}.{our_map}", bias=False)
 
 
+_DROPOUTS = ("attention_dropout", "activation_dropout", "output_dropout")
 _KEYS = [
     Key("num_encoder_layers", "num_layers"),
     Key("num_decoder_layers", "num_decoder_layers"),
@@ -67,6 +68,7 @@ T5 = Family(
         "feed_forward_bias": False,
         "scale_embeddings": False,
     },
+    derived=lambda theirs: dict.fromkeys(_DROPOUTS, theirs["dropout_rate"]),
     links=_links,
     prefix="",
     tables=ENCODER_DECODER_TABLES,

@@ -1,0 +1,88 @@
+"""Grows a given vocabulary by what a run's training text needs: characters, languages, and `data.add_pieces`."""
+
+import collections
+import itertools
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from transformer.console import progress_bar
+from transformer.data.cache import cached
+from transformer.data.noise import Noise, noise_fingerprint
+from transformer.data.splits import Splits
+from transformer.data.tokenising import chunks
+from transformer.data.train_tokenizer import sample_sentences
+from transformer.errors import UserError
+from transformer.tokenizers.growth import BYTE, Growth, learn_merges
+from transformer.tokenizers.protocol import Tokenizer, framing_of
+
+_LONGEST_WORD = 64  # Characters. Some scripts have no spaces.
+
+
+def grow_tokenizer(tokenizer: Tokenizer, splits: Splits) -> Tokenizer:
+    config = splits.config
+    framings = [framing_of(config.towards(*languages)) for languages in splits.directions]
+
+    def find(folder: Path) -> None:
+        growth = Growth(_missing_characters(tokenizer, splits, ["".join(one) for one in framings]))
+        if config.add_pieces:
+            growth = _with_subwords(growth, tokenizer, sample_sentences(splits), config.add_pieces)
+        (folder / "growth.json").write_text(json.dumps(growth[:2]))
+
+    growth = Growth(languages=tokenizer.missing_languages(config))
+    if config.add_pieces or not tokenizer.spells_everything:
+        depends_on = [splits.fingerprint, tokenizer.sha256, noise_fingerprint(config), config.variants, framings]
+        folder = cached(config.cache, "growth", [depends_on, config.add_pieces, config.vocabulary_sample], find)
+        characters, merges = json.loads((folder / "growth.json").read_bytes())
+        growth = growth._replace(characters=characters, merges=merges)
+    return tokenizer.grown(growth) if any(growth) else tokenizer
+
+
+def _missing_characters(tokenizer: Tokenizer, splits: Splits, framings: list[str]) -> list[str]:
+    if tokenizer.spells_everything:
+        return []
+    missing, dropped = tokenizer.missing_pieces(framings, "source"), collections.Counter[str]()
+    for variant in range(splits.config.variants):
+        pairs = Noise(splits.config, variant)(splits.training_pairs(dropped))
+        for _, chunk in chunks(iter(progress_bar("Spelling", pairs, unit=" pairs", unit_scale=True)), dropped):
+            sources, targets = zip(*chunk, strict=True)
+            missing |= tokenizer.missing_pieces(sources, "source") | tokenizer.missing_pieces(targets, "target")
+    return sorted(missing)
+
+
+def _with_subwords(growth: Growth, tokenizer: Tokenizer, sentences: list[str], count: int) -> Growth:
+    """A letter that is spelt in bytes comes first, and counts among them, because no subword could hold it."""
+    words = _words(sentences)
+    letters = collections.Counter[str]()
+    for word, times in words.items():
+        letters.update(dict.fromkeys(word, times))
+    ranked = [letter for letter, _ in sorted(letters.items(), key=lambda item: (-item[1], item[0]))]
+    spelt = zip(ranked, tokenizer.encode(ranked), strict=True)
+    in_bytes = [letter for letter, ids in spelt if any(map(BYTE.fullmatch, tokenizer.pieces(ids)))][:count]
+    growth = Growth([*growth.characters, *in_bytes])
+
+    grown = tokenizer.grown(growth) if growth.characters else tokenizer
+    spellings = collections.Counter[tuple[str, ...]]()
+    for parts, times in zip(grown.spellings(list(words)), words.values(), strict=True):
+        for part in parts:
+            spellings[part] += times
+    merges = learn_merges(spellings, count - len(in_bytes), set(grown.pieces(range(grown.size))))
+    if (found := len(in_bytes) + len(merges)) < count:
+        raise UserError(f"data.add_pieces is {count:,}, but data.train has only {found:,} new subwords. Lower it.")
+    return growth._replace(merges=merges)
+
+
+def _words(sentences: Iterable[str]) -> collections.Counter[str]:
+    """Runs of letters with their marks, so that no subword takes in punctuation or digits."""
+
+    def runs(text: str) -> Iterator[str]:
+        for is_word, letters in itertools.groupby(text, lambda letter: unicodedata.category(letter)[0] in "LM"):
+            word = "".join(letters) if is_word else ""
+            yield from (word[start : start + _LONGEST_WORD] for start in range(0, len(word), _LONGEST_WORD))
+
+    words = collections.Counter[str]()
+    for text, times in collections.Counter(text for sentence in sentences for text in sentence.split()).items():
+        for word in runs(text):
+            words[word] += times
+    return words

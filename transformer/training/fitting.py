@@ -1,0 +1,92 @@
+"""Fits a new run's unset limits to its training text, so that the defaults lose none of it."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from transformer.config.loading import override
+from transformer.config.resolving import USUAL_MAX_LENGTH
+from transformer.config.schema import Config
+from transformer.console import log
+from transformer.corpora.languages import is_language
+from transformer.data.measuring import example_lengths, source_shares
+from transformer.data.prepare import advising_on_pairs
+from transformer.data.splits import Splits
+from transformer.runs.checkpoints import finished_steps
+from transformer.runs.run_config import given_tokenizer, settle
+from transformer.runs.workdir import Workdir
+from transformer.sharding import processes
+from transformer.tokenizers.protocol import Tokenizer
+from transformer.training.inputs import new_tokenizer
+
+_KEPT_SHARE = 0.99
+_SINGLE_SENTENCES = 0.75  # A model that has seen this share of them, or more, tends to stop after one.
+_MOST = 16384
+
+
+def fitted(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool = False) -> Config:
+    """As `settle`, but it reads the data. A run that has begun keeps what it was fitted to then."""
+    config = settle(asked, workdir, trust_code)
+    if workdir and finished_steps(workdir):
+        return config
+    with advising_on_pairs(config):
+        values = processes.gather(_values(asked, config) if processes.is_leader() else {})[0]
+    override(asked := copy.deepcopy(asked), values)
+    return settle(asked, workdir, trust_code)
+
+
+def _values(asked: ConfigDict, config: Config) -> dict[str, Any]:
+    data, splits, given = config.data, Splits(config.data), given_tokenizer(config)
+    tokenizer = new_tokenizer(config, splits).directed(data)
+    values: dict[str, Any] = {"data.new_tokens": tokenizer.size - given.size if given else 0}
+    if given and tokenizer.size > given.size:
+        log.info(_describe_growth(given, tokenizer))
+    if config.train.init_from and not config.train.steps:
+        return values
+
+    # A learned table that data.max_length has sized cannot change, and a run that cuts its text means to.
+    is_fixed = config.model.positions == "learned" and not config.model.max_positions
+    fits_length = asked.data.max_length is None and not (config.train.init_from and (is_fixed or data.truncate))
+    limits = [key for key in ("max_extra_length", "max_tokens", "min_tokens") if asked.decode.get(key, 0) is None]
+    if fits_length or (limits and config.translates):
+        lengths = example_lengths(config, splits, tokenizer)
+        if fits_length:
+            values["data.max_length"] = _max_length(lengths, config, asked.data.row_length or _MOST)
+        most = values.get("data.max_length", data.max_length)
+        kept = np.minimum(lengths, most) if data.truncate else lengths[lengths.max(axis=1) <= most]
+        if config.translates and len(kept):
+            values |= {f"decode.{key}": value for key, value in _output_limits(kept, config).items() if key in limits}
+    if asked.decode.split_sentences is None:
+        translates = is_language(data.source_language) and is_language(data.target_language)
+        is_plain = translates and not data.truncate and not data.target_max_length
+        values["decode.split_sentences"] = is_plain and source_shares(splits)["single"] >= _SINGLE_SENTENCES
+    if asked.decode.keep_whitespace is None and config.translates:
+        values["decode.keep_whitespace"] = config.decode.keep_whitespace or source_shares(splits)["spaced"] > 0.5
+    return values
+
+
+def _max_length(lengths: np.ndarray, config: Config, row_length: int) -> int:
+    """All the examples, unless a few are far longer than the rest."""
+    longer = lengths.max(axis=1)
+    usual = int(np.quantile(longer, _KEPT_SHARE, method="higher"))
+    needed = max(int(longer[longer <= 1.25 * usual].max()), USUAL_MAX_LENGTH, config.data.target_max_length)
+    return min(needed + -needed % 16, config.model.max_positions or _MOST, row_length, _MOST)
+
+
+def _output_limits(lengths: np.ndarray, config: Config) -> dict[str, int]:
+    """Those of the parent or the paper, widened until every training target could be written."""
+    decode, (sources, targets) = config.decode, lengths.T
+    return {
+        "max_extra_length": max(decode.max_extra_length, int((targets - sources).max())),
+        "max_tokens": decode.max_tokens and max(decode.max_tokens, int(targets.max())),
+        "min_tokens": min(decode.min_tokens, int(targets.min()) - 1),
+    }
+
+
+def _describe_growth(old: Tokenizer, new: Tokenizer) -> str:
+    pieces = new.pieces(range(old.size, new.size))
+    shown = " ".join(piece if piece.isprintable() else ascii(piece) for piece in pieces[:40])
+    more = f" and {len(pieces) - 40:,} more" if len(pieces) > 40 else ""
+    return f"The vocabulary grows from {old.size:,} to {new.size:,} tokens, by {shown}{more}."
