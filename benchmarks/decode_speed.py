@@ -46,7 +46,9 @@ def ours(task: Task, name: str, stopping: str, per_call: int) -> Iterator[float]
     transformer.tune_process()
     model = transformer.load(task.workdir)
     options = {"beam_size": BEAMS, "length_penalty": "power", "alpha": task.alpha, "max_tokens": MOST_TOKENS}
-    translate = functools.partial(model.translate, stopping=stopping, dtype=task.dtype, **options)
+    translate = functools.partial(
+        model.translate, stopping=stopping, dtype=task.dtype, split_sentences=False, **options
+    )
     calls = [task.sentences[first : first + per_call] for first in range(0, len(task.sentences), per_call)]
     while True:
         yield task.done(name, [text for sentences in calls for text in translate(sentences)])

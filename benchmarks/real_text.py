@@ -67,7 +67,7 @@ def measure(workdir: str, corpus: str) -> dict[str, str]:
         "Clean, BLEU": bleu(clean),
         "Tabs, no-break spaces and an indent": bleu(model.translate(spaced)),
         "Three sentences a line": bleu(model.translate(paragraphs), in_threes(references)),
-        "With `--split_sentences`": bleu(model.translate(paragraphs, split_sentences=True), in_threes(references)),
+        "With `--nosplit_sentences`": bleu(model.translate(paragraphs, split_sentences=False), in_threes(references)),
         "The sentences apart, then joined": bleu(in_threes(clean), in_threes(references)),
         "Clean, ignoring case": bleu(clean, lowercase=True),
         "Capitals, ignoring case": bleu(model.translate([line.upper() for line in sources]), lowercase=True),

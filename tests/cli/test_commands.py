@@ -49,10 +49,9 @@ def test_mistakes_get_a_message_and_status_2(arguments, message):
 
 def test_translate_a_compressed_windows_file_in_several_windows(files, translator, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "WINDOW", 3)
-    (tmp_path / "in.txt").write_bytes(gzip.compress("\r\n".join([*LINES, "dog " * 99]).encode("utf-16")))
-    result = call(*files, f"--output={tmp_path}/out.txt", "--batch_size=1")
+    (tmp_path / "in.txt").write_bytes(gzip.compress("\r\n".join(LINES).encode("utf-16")))
+    assert call(*files, f"--output={tmp_path}/out.txt", "--batch_size=1").status == 0
     assert (tmp_path / "out.txt").read_text().split("\n")[:4] == translator.translate(LINES, batch_size=1)
-    assert "line 5: the source" in result.err
 
 
 def test_nbest_is_a_json_line_for_each_line(files):

@@ -11,7 +11,8 @@ from transformer import UserError
 from transformer.data.loader import Loader
 from transformer.tokenizers.bpe_dropout import BpeDropout
 
-FILES = {"a.tsv": PAIRS, "v.tsv": PAIRS[:20]}
+VALID = [(f"{source} Yes.", target) for source, target in PAIRS[:20]]
+FILES = {"a.tsv": PAIRS, "v.tsv": VALID}
 
 
 def test_case_noise_changes_its_share_of_the_sources_and_the_vocabulary_learns_them(prepared):
@@ -21,7 +22,7 @@ def test_case_noise_changes_its_share_of_the_sources_and_the_vocabulary_learns_t
         assert [(source.lower(), target) for source, target in pairs] == [(s.lower(), t) for s, t in PAIRS]
         assert np.mean([pair != clean for pair, clean in zip(pairs, PAIRS, strict=True)]) == pytest.approx(0.4, abs=0.1)
     assert len(set(map(tuple, texts))) == 4
-    assert held_out(data) == {"valid": PAIRS[:20]}
+    assert held_out(data) == {"valid": VALID}
     assert len(data.tokenizer.encode("THE")) == 1 < len(prepared().tokenizer.encode("THE"))
 
 
@@ -93,7 +94,7 @@ def broken(source, target, rng):
     kept = [pair for pair in PAIRS if "dog" not in pair[0]]
     assert list(map(sorted, text_of(data))) == list(map(sorted, kept))
     assert kept != text_of(data) != text_of(data, 1)
-    assert (data.dropped, held_out(data)) == ({"by data.transform": 300 - len(kept)}, {"valid": PAIRS[:20]})
+    assert (data.dropped, held_out(data)) == ({"by data.transform": 300 - len(kept)}, {"valid": VALID})
     (tmp_path / "changes.py").write_text(code + "# Edited.")
     assert prepared(transform="changes:swap", valid="v.tsv").folder != data.folder
     for name, message in [("one", "returns a value of type str"), ("broken", r"changes.py, line 7")]:

@@ -43,7 +43,6 @@ def test_arrays_and_columns_are_as_good_as_lists(translator):
         assert translator.translate(sources, line_numbers=numbers) == translator.translate(["The dog.", "A cat."])
 
 
-def test_data_given_twice_reads_the_last_and_shows_how_to_read_both():
-    result = call("corpus", "--data=toy:valid", "--data=toy:test")
-    assert result.out == call("corpus", "--data=toy:test").out
-    assert "--data=toy:valid,toy:test" in result.err
+def test_data_given_twice_reads_both():
+    both = call("corpus", "--data=toy:valid", "--data=toy:test").out
+    assert both == call("corpus", "--data=toy:valid").out + call("corpus", "--data=toy:test").out

@@ -108,7 +108,7 @@ def test_an_ensemble_needs_one_vocabulary(trained, language_model):
         ({"strategy": "sample", "beam_size": 2}, "sample ignores --beam_size"),
         ({"strategy": "sample", "top_p": 1.5}, "at most 1"),
         ({"checkpoint": "last"}, "transformer.load"),
-        ({"prefix": "x " * 40}, "--prefix has"),
+        ({"prefix": "x " * 5000}, "--prefix has"),
     ],
 )
 def test_bad_options_are_refused(translator, options, message):

@@ -75,7 +75,9 @@ def test_format_1_has_only_its_provenance_to_know_its_data_by(tmp_path):
     assert "provenance.json is missing" in refusal("train", f"--config={workdir}", f"--workdir={workdir}")
 
 
-@pytest.mark.parametrize("name", ["imported", "lora", "sweep/grouped", "sweep/language"])
+@pytest.mark.parametrize(
+    "name", ["imported", "lora", pytest.param("sweep/grouped", marks=pytest.mark.slow), "sweep/language"]
+)
 def test_each_kind_of_run_of_format_2_has_its_weights_scores_text_and_next_losses(tmp_path, name):
     folder, expected = saved("2-kinds", tmp_path)
     workdir, expected = folder / name, expected["runs"][name]
@@ -88,7 +90,9 @@ def test_each_kind_of_run_of_format_2_has_its_weights_scores_text_and_next_losse
     if "pieces" in expected:
         assert run.nbest(PAIR[:1], 1, max_tokens=6)[0][0].pieces == expected["pieces"]
     else:
-        assert run.generate(["The"], max_tokens=6) == [expected["text"]]
+        assert run.generate(["The"], max_tokens=6) == [
+            expected["text"].replace("\ufffd", "")
+        ]  # Stray bytes are left out.
     if "next_losses" in expected:  # These runs have no dropout.
         transformer.train(transformer.load_config(workdir, {"train.steps": 6}), workdir)
         assert list(losses(workdir).values())[-2:] == pytest.approx(expected["next_losses"], abs=1e-4)

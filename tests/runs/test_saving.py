@@ -46,7 +46,7 @@ def test_a_run_that_has_taken_the_folder_since_the_first_check_is_kept(translato
     run = Workdir(shutil.copytree(trained, tmp_path / "run"))
     before = sorted(tmp_path.glob("run/**/[!.]*"))
     with pytest.raises(transformer.UserError, match="a workdir already"):
-        saving.save_weights(run, translator.config, translator.tokenizer, translator.live.checkpoint_items())
+        saving.save_weights(run, translator.config, translator.tokenizer, translator.live.checkpoint_items(), {})
     assert sorted(tmp_path.glob("run/**/[!.]*")) == before
 
 

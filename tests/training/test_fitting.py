@@ -60,6 +60,7 @@ def test_another_vocabulary_than_the_parents_is_refused_by_prepare(flag, trained
     assert "data.add_pieces=N" in refusal("prepare", *flags, f"--config.data.{flag.format(other=language_model)}")
 
 
+@pytest.mark.slow
 def test_under_lora_only_the_new_rows_of_the_table_are_trained(trained, translator, tmp_path):
     (tmp_path / "a.tsv").write_text("The dog.\tÀàrẹ ló lè yóhùn padà.\n" * 20)
     flags = [

@@ -11,6 +11,7 @@ import pytest
 import transformer
 from tests.support.commands import call, losses, refusal, spawn
 from tests.support.configs import tiny_flags
+from transformer import imports
 
 OWN = "tests.support.own_modules"
 
@@ -57,6 +58,7 @@ def folder(tmp_path, monkeypatch):
     yield tmp_path
     for name in ("my_idea", "my_helper"):
         sys.modules.pop(name, None)
+        imports._FINDER.pop(name, None)
 
 
 def test_a_run_keeps_its_code_and_an_edit_must_be_accepted(folder):

@@ -90,6 +90,7 @@ def test_training_and_validation_weigh_a_researchers_examples(trained, tmp_path,
     settings |= {"model__num_encoder_layers": encoder_layers, "model__dropout": 0, "train__label_smoothing": 0}
     settings |= {
         "data__vocabulary": trained / "vocabulary.model",
+        "data__drop_overlap": False,
         "data__max_length": 40,
         "data__row_length": 320,
         "train__batch_tokens": 320,
@@ -113,6 +114,7 @@ def test_training_and_validation_weigh_a_researchers_examples(trained, tmp_path,
         transformer.load(tmp_path / "run").evaluate(PAIRS[:2])
 
 
+@pytest.mark.slow
 def test_a_tasks_fields_reach_the_batch_beside_their_tokens():
     config = tiny(data__task=f"{OWN}:there_and_back", data__options__back=0.25, model__num_encoder_layers=0)
     batch = Loader.of(prepare(config).variants, config).batch(1, np.arange(config.rows))

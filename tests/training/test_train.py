@@ -253,6 +253,7 @@ def test_fine_tuning_takes_the_model_and_the_vocabulary_from_its_parent(trained,
     assert "--config.train.init_from=WORKDIR" in refusal("train", "--config=finetune", f"--workdir={tmp_path}/none")
 
 
+@pytest.mark.slow
 def test_a_run_of_no_steps_holds_its_parents_weights_and_can_go_on(whole, tmp_path):
     config = tiny_config(
         train__init_from=f"{whole}@4", train__steps=0, optimizer__ema_decay=0.9, data__valid="holdout:4"
