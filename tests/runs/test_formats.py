@@ -90,9 +90,8 @@ def test_each_kind_of_run_of_format_2_has_its_weights_scores_text_and_next_losse
     if "pieces" in expected:
         assert run.nbest(PAIR[:1], 1, max_tokens=6)[0][0].pieces == expected["pieces"]
     else:
-        assert run.generate(["The"], max_tokens=6) == [
-            expected["text"].replace("\ufffd", "")
-        ]  # Stray bytes are left out.
+        # Bytes that form no character are now left out.
+        assert run.generate(["The"], max_tokens=6) == [expected["text"].replace("\ufffd", "")]
     if "next_losses" in expected:  # These runs have no dropout.
         transformer.train(transformer.load_config(workdir, {"train.steps": 6}), workdir)
         assert list(losses(workdir).values())[-2:] == pytest.approx(expected["next_losses"], abs=1e-4)

@@ -135,7 +135,9 @@ def test_a_checkpoint_that_will_never_be_saved_is_refused_before_training(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_researchers_draws_are_fresh_in_each_step_and_microbatch_and_survive_a_resume(tmp_path):
+def test_a_researchers_draws_are_fresh_in_each_step_and_microbatch_and_survive_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformer.training.run.require_no_leak", lambda *_: None)  # It draws too.
+
     def draws(workdir, steps):
         own_modules.DRAWS.clear()
         own = {"model__encoder_layer": "tests.support.own_modules:NoisyLayer", "model__options__tell": True}

@@ -1,6 +1,7 @@
 """From what a user asks for to the config that a run will have. This is the one place where a run's is resolved."""
 
 import copy
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -53,6 +54,12 @@ def given_tokenizer(config: Config) -> Tokenizer | None:
     return workdir_and_checkpoint(others[0])[0].read_tokenizer()
 
 
+def keeps_parents_length(config: Any) -> bool:
+    """It does if that has sized a learned table, if it is meant to cut the text, or if the run only scores."""
+    has_sized_a_table = config.model.positions == "learned" and not config.model.max_positions
+    return bool(config.train.init_from and (has_sized_a_table or config.data.truncate or not config.train.steps))
+
+
 def _require_given_vocabulary(config: Config) -> None:
     data = config.data
     if data.add_pieces and not (data.vocabulary or config.train.init_from):
@@ -98,5 +105,7 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
         config[group][name] = values[f"{group}.{name}"]
     if config.model.positions == "learned":  # The table has the parent's rows.
         config.model.max_positions = config.model.get("max_positions") or saved.model.max_positions
+    if "data.max_length" in unset and not keeps_parents_length(config):
+        config.data.max_length = None
     config.model.options = saved.model.options | ConfigDict(config.model.options).to_dict()
     return config

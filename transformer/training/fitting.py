@@ -15,7 +15,7 @@ from transformer.data.measuring import example_lengths, source_shares
 from transformer.data.prepare import advising_on_pairs
 from transformer.data.splits import Splits
 from transformer.runs.checkpoints import finished_steps
-from transformer.runs.run_config import given_tokenizer, settle
+from transformer.runs.run_config import given_tokenizer, keeps_parents_length, settle
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.tokenizers.protocol import Tokenizer
@@ -46,9 +46,7 @@ def _values(asked: ConfigDict, config: Config) -> dict[str, Any]:
     if config.train.init_from and not config.train.steps:
         return values
 
-    # A learned table that data.max_length has sized cannot change, and a run that cuts its text means to.
-    is_fixed = config.model.positions == "learned" and not config.model.max_positions
-    fits_length = asked.data.max_length is None and not (config.train.init_from and (is_fixed or data.truncate))
+    fits_length = asked.data.max_length is None and not keeps_parents_length(config)
     limits = [key for key in ("max_extra_length", "max_tokens", "min_tokens") if asked.decode.get(key, 0) is None]
     if fits_length or (limits and config.translates):
         lengths = example_lengths(config, splits, tokenizer)

@@ -101,8 +101,13 @@ class TrainStep:
 
     def require_right_shapes(self) -> None:
         if self.config.model.plugins:
-            row_lengths = self.config.row_lengths
-            jax.eval_shape(lambda: behaviour.require_right_shapes(self.model_def.build(), row_lengths))
+            abstract, row_lengths = self.state.abstract, self.config.row_lengths
+            shapes = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), abstract.parameters | abstract.buffers
+            )
+            jax.eval_shape(
+                lambda arrays: behaviour.require_right_shapes(self.model_def.merge(arrays), row_lengths), shapes
+            )
 
     def _forward(
         self, state: TrainState, batches: Batches, step: Array, trained: Arrays, buffers: Arrays, index: ArrayLike
