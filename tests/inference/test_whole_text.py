@@ -39,13 +39,18 @@ def test_the_command_splits_unless_it_is_told_not_to(trained, translator, tmp_pa
 
 
 @pytest.mark.parametrize("line", ["the dog sees a cat, " * 80, " ".join(SENTENCES * 20), "dog" * 400, "狗" * 200])
-@pytest.mark.parametrize("by_sentence", [False, True])
-def test_a_long_line_is_read_in_parts_that_lose_none_of_it(translator, line, by_sentence):
-    reader = Reader(translator.config, translator.config.decode, translator.tokenizer, math.inf)
-    (parts,) = reader.parts([line], by_sentence, is_whole_asked=False)
+@pytest.mark.parametrize(("by_sentence", "positions"), [(False, 32), (True, math.inf)])
+def test_a_long_line_is_read_in_parts_that_lose_none_of_it(translator, line, by_sentence, positions):
+    reader = Reader(translator.config, translator.config.decode, translator.tokenizer, positions)
+    (parts,) = reader.parts([line], by_sentence)
     assert "".join("".join(parts).split()) == "".join(line.split())
     assert max(map(len, translator.tokenizer.framed(parts, "source"))) <= translator.config.data.max_length
     assert "." not in line or all(part.endswith(".") for part in parts)
+
+
+def test_an_article_is_read_whole_where_lines_are_not_split(translator):
+    reader = Reader(translator.config, translator.config.decode, translator.tokenizer, math.inf)
+    assert reader.parts([article := " ".join(SENTENCES * 20)], by_sentence=False) == [[article]]
 
 
 def test_only_a_run_that_was_trained_to_truncate_cuts_a_source(translator, capsys):

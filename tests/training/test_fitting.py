@@ -1,6 +1,7 @@
 """The keys that are left unset take their values from the training text."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -32,6 +33,7 @@ def test_max_length_keeps_all_but_a_few_that_are_far_longer(lengths, most, tmp_p
 def test_max_length_stays_within_the_model_and_as_it_is_given(tmp_path):
     pairs = [("a" * 99, "b"), ("a", "b")]
     assert fitted_to(tmp_path, pairs, model__max_positions=80).data.max_length == 80
+    assert fitted_to(tmp_path, pairs, train__batch_tokens=96).data.max_length == 96
     assert fitted_to(tmp_path, pairs, data__max_length=40).data.max_length == 40
 
 
@@ -46,6 +48,7 @@ def test_an_output_may_be_as_long_as_training_showed(tmp_path):
         ("A dog runs.", {}, (True, False)),
         ("A dog runs. A cat sleeps.", {}, (False, False)),
         ("A dog runs.", {"data__source_language": "source"}, (False, False)),
+        ("A dog runs.", {"data__source_prefix": "summarize: "}, (False, False)),
         ("if dog:\n\trun()", {"decode__split_sentences": False}, (False, True)),
     ],
 )
@@ -89,3 +92,15 @@ def test_under_lora_only_the_new_rows_of_the_table_are_trained(trained, translat
     assert (before[600:] != after[600:]).any(axis=1).all()
     assert call(*command, "--config.train.steps=2").status == 0
     assert Workdir(tmp_path / "run").read_config().data.new_tokens == 12
+
+
+def test_a_child_takes_its_parents_real_vocabulary_and_does_not_split_unless_it_translates(trained, tmp_path):
+    parent = Workdir(shutil.copytree(trained, tmp_path / "parent"))
+    saved = json.loads(parent.config_file.read_text())
+    saved["data"] |= {"vocab_size": 37000, "new_tokens": 5}  # As a grown vocabulary of characters has them.
+    saved["decode"]["split_sentences"] = False
+    parent.config_file.write_text(json.dumps(saved))
+    settings = {"train.init_from": str(parent), "data.train": "toy:test", "data.valid": "holdout:5"}
+    child = fitted(transformer.load_config("finetune", settings))
+    assert (child.data.vocab_size, child.data.new_tokens, child.decode.split_sentences) == (600, 0, False)
+    assert fitted(transformer.load_config("finetune", settings | {"data.target_language": "de"})).decode.split_sentences

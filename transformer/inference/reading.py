@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import warn_of_line
 from transformer.corpora.corpus import nfc
-from transformer.corpora.languages import Pair, is_language
+from transformer.corpora.languages import Pair
 from transformer.corpora.sentences import halves, split
 from transformer.data.batch import Example
 from transformer.errors import UserError
@@ -23,16 +23,15 @@ class Reader:
     tokenizer: Tokenizer
     positions: float
 
-    def parts(self, texts: Sequence[str], by_sentence: bool, is_whole_asked: bool) -> list[list[str]]:
-        """What to translate apart. Unless whole texts are asked for, none is longer than the model has learnt."""
+    def parts(self, texts: Sequence[str], by_sentence: bool) -> list[list[str]]:
+        """What to translate apart. No sentence is longer than the model has learnt, and no text than it can read."""
         data, groups = self.config.data, [[text] for text in texts]
         if by_sentence:
             sentences = (split(tidy(text), data.source_language) for text in texts)
             groups = [several if len(several) > 1 else whole for several, whole in zip(sentences, groups, strict=True)]
         if data.truncate:
             return groups
-        translates = is_language(data.source_language) and is_language(data.target_language)
-        most = min(self._room(), data.max_length) if translates and not is_whole_asked else self._room()
+        most = min(self._room(), data.max_length) if by_sentence else self._room()
 
         def within(text: str, length: int) -> list[str]:
             if length <= most or len(text) < 2:

@@ -142,7 +142,7 @@ class Translator:
         by_sentence = config.split_sentences if split_sentences is None else split_sentences
         groups = [[text] for text in texts]
         if self.config.translates and not prefix:
-            groups = self._reader(config).parts(texts, by_sentence, is_whole_asked=split_sentences is False)
+            groups = self._reader(config).parts(texts, by_sentence)
         numbers = [line for line, group in zip(lines, groups, strict=True) for _ in group]
         found = iter(self.nbest(itertools.chain(*groups), 1, prefix=prefix, line_numbers=numbers, **options))
         translated = ([best[0].text for best in itertools.islice(found, len(group)) if best] for group in groups)

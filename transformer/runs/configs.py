@@ -31,6 +31,8 @@ def load_config(
         named = " ".join(map(str, (overrides or {}).values()))
         code.require_trust(workdir, [one for one in saved.plugins if one not in named], trust_code)
         config = _as_it_was_stated(saved)
+        if str((overrides or {}).get("train.init_from", saved.train.init_from)) != saved.train.init_from:
+            config.data.add_pieces = 0  # They were for its own parent's vocabulary.
     override(config, overrides or {})
     return config
 

@@ -21,6 +21,10 @@ def is_grown_from(new: Tokenizer, old: Tokenizer) -> bool:
     return new.pieces(kept) == old.pieces(kept)
 
 
+def is_or_extends(new: Tokenizer, old: Tokenizer) -> bool:
+    return new.sha256 == old.sha256 or is_grown_from(new, old)
+
+
 def with_new_rows(weights: Arrays, old: Tokenizer, new: Tokenizer, seed: int) -> Arrays:
     """Each is the mean of the old rows that spell its token, and of one draw from the table's own distribution.
 

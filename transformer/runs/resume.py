@@ -8,6 +8,7 @@ from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.runs.checkpoints import Checkpoints
+from transformer.runs.new_rows import is_or_extends
 from transformer.runs.workdir import Workdir
 from transformer.tokenizers.protocol import Tokenizer
 
@@ -40,7 +41,7 @@ def require_same_run(saved: Config, config: Config, workdir: Workdir) -> None:
 
 
 def require_same_vocabulary(tokenizer: Tokenizer, named: Tokenizer | None, workdir: Workdir) -> None:
-    if named and named.sha256 != tokenizer.sha256:
+    if named and not is_or_extends(tokenizer, named):
         raise UserError(
             f"data.vocabulary is not the vocabulary that {workdir} was trained with. "
             f"Keep that one with {_flag('data.vocabulary', '')}, or name a new workdir."
@@ -48,7 +49,7 @@ def require_same_vocabulary(tokenizer: Tokenizer, named: Tokenizer | None, workd
 
 
 def require_same_data(saved: Config, hashes: dict[str, str], workdir: Workdir) -> None:
-    """The test set may change, since training never looks at it."""
+    """The test set may change, unless that changes which training pairs are dropped for being in it."""
     old = Checkpoints(workdir, saved, workdir.read_tokenizer()).data_hashes()
     if old is None:
         raise UserError(
@@ -61,7 +62,8 @@ def require_same_data(saved: Config, hashes: dict[str, str], workdir: Workdir) -
             keys += [key for key in ("synthetic", "transform") if getattr(saved.data, key)]
             flags = " ".join(_flag(f"data.{key}", getattr(saved.data, key)) for key in keys)
             raise UserError(
-                f"The content of data.{split} is not what {workdir} was trained with. It came from {flags}. "
+                f"The content of data.{split} is not what {workdir} was trained with. It came from {flags}"
+                f"{', less the pairs that are in those sets' if saved.data.drop_overlap and split == 'train' else ''}. "
                 "To go on with other data, name a new workdir and use --config=finetune."
             )
 

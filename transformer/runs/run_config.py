@@ -14,6 +14,7 @@ from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
 from transformer.runs.checkpoints import finished_steps
+from transformer.runs.new_rows import is_or_extends
 from transformer.runs.teacher_copies import with_kept_teachers
 from transformer.runs.teachers import teachers_of
 from transformer.runs.workdir import Workdir, workdir_and_checkpoint
@@ -71,7 +72,7 @@ def _require_given_vocabulary(config: Config) -> None:
     differs = {
         "data.vocab_size": data.vocab_size not in (theirs.vocab_size, tokenizer.size),
         "data.vocabulary_type": data.vocabulary_type != theirs.vocabulary_type,
-        "data.vocabulary": named and named.sha256 != tokenizer.sha256,
+        "data.vocabulary": named and not is_or_extends(tokenizer, named),
     }
     if key := next((key for key in differs if differs[key]), None):
         raise UserError(
@@ -100,7 +101,7 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     unset = [key for key in fields.dotted_keys(Config, fields.Trait.INHERITED) if config.get(key, "") is None]
     code.require_trust(source, [saved.model.plugins[key] for key in unset if key in saved.model.plugins], trust_code)
     values = saved.flat()
-    values["data.vocab_size"] += 0 if begun else saved.data.new_tokens
+    values |= {} if begun else {"data.vocab_size": source.read_tokenizer().size}
     for group, name in (key.split(".") for key in unset):
         config[group][name] = values[f"{group}.{name}"]
     if config.model.positions == "learned":  # The table has the parent's rows.

@@ -18,7 +18,7 @@ from transformer.runs.checkpoints import finished_steps
 from transformer.runs.run_config import given_tokenizer, keeps_parents_length, settle
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
-from transformer.tokenizers.protocol import Tokenizer
+from transformer.tokenizers.protocol import Tokenizer, framing_of
 from transformer.training.inputs import new_tokenizer
 
 _KEPT_SHARE = 0.99
@@ -46,23 +46,31 @@ def _values(asked: ConfigDict, config: Config) -> dict[str, Any]:
     if config.train.init_from and not config.train.steps:
         return values
 
-    fits_length = asked.data.max_length is None and not keeps_parents_length(config)
-    limits = [key for key in ("max_extra_length", "max_tokens", "min_tokens") if asked.decode.get(key, 0) is None]
+    fits_length = asked.get("data.max_length") is None and not keeps_parents_length(config)
+    limits = [key for key in ("max_extra_length", "max_tokens", "min_tokens") if asked.decode.get(key) is None]
     if fits_length or (limits and config.translates):
         lengths = example_lengths(config, splits, tokenizer)
         if fits_length:
-            values["data.max_length"] = _max_length(lengths, config, asked.data.row_length or _MOST)
+            values["data.max_length"] = _max_length(lengths, config, asked.get("data.row_length") or _MOST)
         most = values.get("data.max_length", data.max_length)
         kept = np.minimum(lengths, most) if data.truncate else lengths[lengths.max(axis=1) <= most]
         if config.translates and len(kept):
             values |= {f"decode.{key}": value for key, value in _output_limits(kept, config).items() if key in limits}
-    if asked.decode.split_sentences is None:
-        translates = is_language(data.source_language) and is_language(data.target_language)
-        is_plain = translates and not data.truncate and not data.target_max_length
-        values["decode.split_sentences"] = is_plain and source_shares(splits)["single"] >= _SINGLE_SENTENCES
-    if asked.decode.keep_whitespace is None and config.translates:
+    if asked.get("decode.split_sentences") is None:
+        is_translation = _is_translation(asked, config)
+        values["decode.split_sentences"] = is_translation and source_shares(splits)["single"] >= _SINGLE_SENTENCES
+    if asked.get("decode.keep_whitespace") is None and config.translates:
         values["decode.keep_whitespace"] = config.decode.keep_whitespace or source_shares(splits)["spaced"] > 0.5
     return values
+
+
+def _is_translation(asked: ConfigDict, config: Config) -> bool:
+    """An import is called en-de unless it is told otherwise, so inherited languages count only if the parent split."""
+    data, framing = config.data, "".join(framing_of(config.data)).lower()
+    is_named = any(asked.get(f"data.{side}_language") for side in ("source", "target")) or "translat" in framing
+    has_languages = is_language(data.source_language) and is_language(data.target_language)
+    has_another_task = data.truncate or data.target_max_length or (framing and "translat" not in framing)
+    return has_languages and (is_named or config.decode.split_sentences) and not has_another_task
 
 
 def _max_length(lengths: np.ndarray, config: Config, row_length: int) -> int:
@@ -70,7 +78,8 @@ def _max_length(lengths: np.ndarray, config: Config, row_length: int) -> int:
     longer = lengths.max(axis=1)
     usual = int(np.quantile(longer, _KEPT_SHARE, method="higher"))
     needed = max(int(longer[longer <= 1.25 * usual].max()), USUAL_MAX_LENGTH, config.data.target_max_length)
-    return min(needed + -needed % 16, config.model.max_positions or _MOST, row_length, _MOST)
+    in_a_microbatch = config.train.batch_tokens // config.train.microbatches // (1 + config.has_prompts)
+    return min(needed + -needed % 16, config.model.max_positions or _MOST, row_length, in_a_microbatch, _MOST)
 
 
 def _output_limits(lengths: np.ndarray, config: Config) -> dict[str, int]:
