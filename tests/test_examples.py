@@ -40,7 +40,8 @@ def test_an_example_is_short_and_uses_only_public_names(file):
         assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("transformer"))
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if "experts" in n else pytest.mark.slow) for n in CONFIGS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONFIGS)
 def test_an_example_trains(name, tmp_path):
     config = overrides(12) | {"train.microbatches": 1, "train.checkpoint_every": 12}
     config["train.remat"] = name == "mixture_of_experts"  # Its experts are a list, inside a layer that sows.

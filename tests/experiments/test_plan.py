@@ -31,6 +31,7 @@ def test_not_fitting_is_an_answer():
     assert "train.microbatches" in result.out
 
 
+@pytest.mark.slow
 def test_the_counts_agree_with_the_compilers():
     # One chunk of the loss, since the compiler counts a loop's body once.
     shape = {"model__d_model": 512, "model__d_ff": 2048, "train__batch_tokens": 256}

@@ -57,6 +57,7 @@ def test_the_test_set_is_held_out_but_scored_only_when_asked(tmp_path):
         transformer.sweep(config, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_trial_starts_from_an_earlier_one_once_that_has_finished(tmp_path):
     copy = "trial('copy', {'train.init_from': 'trial:parent@4', 'train.steps': 0})"
     config = transformer.load_config(sweep_file(tmp_path / "config.py", f"trial('parent') + {copy}", sweep__seeds=[1]))

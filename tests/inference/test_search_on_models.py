@@ -16,7 +16,7 @@ from transformer.inference import engine, scoring
 from transformer.inference.requests import Request, Shape
 from transformer.inference.scheduler import search
 
-VOCABULARY = SimpleNamespace(start=EOS, eos=EOS, never_written=(0,))
+VOCABULARY = SimpleNamespace(start=EOS, eos=EOS, never_written=(0,), never_sampled=())
 OUTPUTS = [(*body, EOS) for n in range(3) for body in itertools.product((2, 3), repeat=n)]
 OUTPUTS += itertools.product((2, 3), repeat=3)
 

@@ -80,6 +80,7 @@ def test_past_the_models_positions_score_refuses_and_perplexity_says_what_it_lef
     assert "left out of the loss and the perplexity" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_outputs_that_reach_their_limit_are_counted_over_all_windows(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "WINDOW", 4)
     (tmp_path / "c.en").write_text(f"{SENTENCES[0]}\n{SENTENCES[1]}\n" * 5)

@@ -21,7 +21,7 @@ def test_the_recipe_for_a_summariser_runs_as_it_is_written(published, tmp_path, 
     small = {"data.valid": "holdout:2", "data.max_length": 64, "train.batch_tokens": 128, "train.steps": 2}
     small |= {"data.target_max_length": 8}
     page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    script = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[-1].replace(
+    script = re.findall(r"```sh\n(.*?)```", page.partition("## Summaries")[2], re.DOTALL)[0].replace(
         "google-t5/t5-small", str(published("t5").folder)
     )
     for _, *command in map(shlex.split, script.replace("\\\n", "").splitlines()):

@@ -82,6 +82,7 @@ def test_frozen_weights_get_no_gradient_and_plan_counts_that():
     assert planned == pytest.approx(lora, rel=0.15)
 
 
+@pytest.mark.slow
 def test_lora_at_bases_shape_needs_under_a_twentieth_of_the_optimizers_state():
     full, lora = (plan(resolve(transformer.load_config("base", {"model.lora_rank": rank}))) for rank in (0, 8))
     assert lora["trained_parameters"] == lora["parameters"] - 63_045_632 == 8 * (18 * 4 * 1024 + 12 * 2 * 2560)

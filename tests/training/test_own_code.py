@@ -25,6 +25,7 @@ def column(lines, name):
     return [line[name] for line in lines]
 
 
+@pytest.mark.slow
 def test_an_objective_and_an_optimizer_of_ones_own_give_the_built_in_run_and_callbacks_hear_it(tmp_path, capsys):
     common = {"train__label_smoothing": 0, "optimizer__weight_decay": 0.1, "optimizer__clip_norm": 1}
     built_in = trained(tmp_path / "built-in", **common)

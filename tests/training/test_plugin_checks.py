@@ -32,11 +32,11 @@ def test_a_layer_that_sees_the_future_is_refused_before_training(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "failed", "decoding"),
     [
-        ({"model__decoder_layer": f"{OWN}:AttendsTwice"}, [], "cached"),
         ({"model__decoder_layer": f"{OWN}:SeesTheExampleBefore"}, ["packed examples"], "uncached"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                ({"model__decoder_layer": f"{OWN}:AttendsTwice"}, [], "cached"),
                 ({"model__num_encoder_layers": 0, "model__prefix_attention": True}, [], "cached"),
                 ({"model__decoder_layer": f"{OWN}:TokenShift"}, [], "uncached"),
                 ({"model__decoder_layer": f"{OWN}:SeesTheFutureInTraining"}, ["causal", "packed examples"], "cached"),
