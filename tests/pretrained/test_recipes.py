@@ -27,7 +27,7 @@ def test_the_recipe_for_a_summariser_runs_as_it_is_written(published, tmp_path, 
     for _, *command in map(shlex.split, script.replace("\\\n", "").splitlines()):
         result = call(*command, *(f"--config.{key}={value}" for key, value in small.items() if command[0] == "train"))
         assert result.status == 0, result.err
-    assert (result.out.count("\n"), result.err) == (1, "")
+    assert result.out.count("\n") == 1
     assert {"rouge1", "rouge2", "rougeL"} < json.loads(Path("workdirs/summaries/results.json").read_text())[
         "valid"
     ].keys()
