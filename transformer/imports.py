@@ -105,9 +105,10 @@ def _places(top: str, folders: Sequence[Path]) -> list[Path]:
 
 
 def _is_installed(place: Path) -> bool:
-    return place.is_relative_to(sysconfig.get_path("stdlib")) or bool(
-        {"site-packages", "dist-packages"} & {*place.parts}
-    )
+    """Some environments are folders of links to the installed packages."""
+    real = (place if place.is_dir() else place.with_suffix(".py")).resolve()
+    parts = {*place.parts, *real.parts}
+    return place.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & parts)
 
 
 def _imported_by(file: Path, package: str) -> Iterator[str]:
