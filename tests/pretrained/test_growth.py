@@ -21,7 +21,7 @@ from transformer.pretrained.hub import Repository
 from transformer.pretrained.special_tokens import read_tokenizer
 from transformer.runs.new_rows import is_grown_from, with_new_rows
 from transformer.tokenizers.growth import learn_merges
-from transformer.tokenizers.huggingface import import_transformers, open_tokenizer
+from transformer.tokenizers.huggingface import HuggingFaceTokenizer, import_transformers, open_tokenizer
 from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 
 FAMILIES = ["t5", "bart", "mbart", "mbart50", "marian", "m2m100", "nllb", "gpt2", "byt5"]
@@ -99,6 +99,17 @@ def test_new_subwords_shorten_the_text_and_lose_none(parent, kind, tmp_path):
         assert theirs(text_target=targets[0], add_special_tokens=False)["input_ids"] == new.encode(targets[0])
         if "source" in new.codes:
             assert theirs("The dog.")["input_ids"] == new.framed(["The dog."], "source")[0]
+
+
+def test_a_space_before_punctuation_is_kept_once_the_targets_have_one(parent, tmp_path):
+    files, name = dict(parent("t5").files), "tokenizer/tokenizer_config.json"
+    files[name] = json.dumps(json.loads(files[name]) | {"clean_up_tokenization_spaces": True}).encode()
+    old = HuggingFaceTokenizer(files)
+    assert old.decode(old.encode("Der Hund .")) == "Der Hund."
+    assert grow_tokenizer(old, splits_of(tmp_path, ["Der Hund."])) is old
+    new = grow_tokenizer(old, splits_of(tmp_path, ["Der Hund ."]))
+    assert new.decode(new.encode("Der Hund .")) == "Der Hund ."
+    assert is_grown_from(new, old)
 
 
 def test_more_subwords_than_the_text_has_are_refused(parent, tmp_path):

@@ -25,30 +25,30 @@ def grow_tokenizer(tokenizer: Tokenizer, splits: Splits) -> Tokenizer:
     framings = [framing_of(config.towards(*languages)) for languages in splits.directions]
 
     def find(folder: Path) -> None:
-        growth = Growth(_missing_characters(tokenizer, splits, ["".join(one) for one in framings]))
+        growth = _what_is_missing(tokenizer, splits, ["".join(one) for one in framings])
         if config.add_pieces:
             growth = _with_subwords(growth, tokenizer, sample_sentences(splits), config.add_pieces)
-        (folder / "growth.json").write_text(json.dumps(growth[:2]))
+        (folder / "growth.json").write_text(json.dumps(growth[:3]))
 
     growth = Growth(languages=tokenizer.missing_languages(config))
     if config.add_pieces or not tokenizer.spells_everything:
         depends_on = [splits.fingerprint, tokenizer.sha256, noise_fingerprint(config), config.variants, framings]
         folder = cached(config.cache, "growth", [depends_on, config.add_pieces, config.vocabulary_sample], find)
-        characters, merges = json.loads((folder / "growth.json").read_bytes())
-        growth = growth._replace(characters=characters, merges=merges)
+        growth = Growth(*json.loads((folder / "growth.json").read_bytes()))._replace(languages=growth.languages)
     return tokenizer.grown(growth) if any(growth) else tokenizer
 
 
-def _missing_characters(tokenizer: Tokenizer, splits: Splits, framings: list[str]) -> list[str]:
+def _what_is_missing(tokenizer: Tokenizer, splits: Splits, framings: list[str]) -> Growth:
     if tokenizer.spells_everything:
-        return []
-    missing, dropped = tokenizer.missing_pieces(framings, "source"), collections.Counter[str]()
+        return Growth()
+    missing, dropped, loses_spaces = tokenizer.missing_pieces(framings, "source"), collections.Counter[str](), False
     for variant in range(splits.config.variants):
         pairs = Noise(splits.config, variant)(splits.training_pairs(dropped))
         for _, chunk in chunks(iter(progress_bar("Spelling", pairs, unit=" pairs", unit_scale=True)), dropped):
             sources, targets = zip(*chunk, strict=True)
             missing |= tokenizer.missing_pieces(sources, "source") | tokenizer.missing_pieces(targets, "target")
-    return sorted(missing)
+            loses_spaces = loses_spaces or tokenizer.loses_spaces(targets)
+    return Growth(sorted(missing), keeps_spaces=loses_spaces)
 
 
 def _with_subwords(growth: Growth, tokenizer: Tokenizer, sentences: list[str], count: int) -> Growth:
@@ -60,7 +60,7 @@ def _with_subwords(growth: Growth, tokenizer: Tokenizer, sentences: list[str], c
     ranked = [letter for letter, _ in sorted(letters.items(), key=lambda item: (-item[1], item[0]))]
     spelt = zip(ranked, tokenizer.encode(ranked), strict=True)
     in_bytes = [letter for letter, ids in spelt if any(map(BYTE.fullmatch, tokenizer.pieces(ids)))][:count]
-    growth = Growth([*growth.characters, *in_bytes])
+    growth = growth._replace(characters=[*growth.characters, *in_bytes])
 
     grown = tokenizer.grown(growth) if growth.characters else tokenizer
     spellings = collections.Counter[tuple[str, ...]]()

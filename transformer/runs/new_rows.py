@@ -15,7 +15,7 @@ def is_by_token(name: str) -> bool:
 
 
 def is_grown_from(new: Tokenizer, old: Tokenizer) -> bool:
-    if new.size <= old.size:
+    if new.size < old.size or new.sha256 == old.sha256 or type(new) is not type(old):
         return False
     kept = sorted(set(range(old.size)) - set(old.languages.values()))
     return new.pieces(kept) == old.pieces(kept)

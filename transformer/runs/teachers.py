@@ -13,6 +13,7 @@ from transformer.errors import UserError
 from transformer.model.state import Arrays, ModelDef
 from transformer.plugins import is_plugin
 from transformer.runs.checkpoints import Checkpoints
+from transformer.runs.new_rows import is_or_extends
 from transformer.runs.weights import chosen_steps, load_weights
 from transformer.runs.workdir import Workdir, workdir_and_checkpoint
 from transformer.tokenizers.protocol import Tokenizer
@@ -63,7 +64,7 @@ class Teacher:
         return " ".join(map(str, [*map(self._checkpoints.weights_checksum, self.steps()), self.checkpoint == "ema"]))
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.sha256 != self.tokenizer.sha256:
+        if not is_or_extends(tokenizer, self.tokenizer):
             raise UserError(
                 f"The teacher {self.name} has another vocabulary than this run, so its predictions are of other "
                 "tokens. All teachers, and the run that train.init_from or data.vocabulary names, must share one."

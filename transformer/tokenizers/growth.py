@@ -17,6 +17,7 @@ class Growth(NamedTuple):
 
     characters: Sequence[str] = ()
     merges: Sequence[Merge] = ()
+    keeps_spaces: bool = False  # Before punctuation, where a published tokenizer's decoding deletes them.
     languages: Sequence[str] = ()
 
     @property

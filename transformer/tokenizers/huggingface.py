@@ -76,6 +76,10 @@ class HuggingFaceTokenizer(Tokenizer):
         ]
         return {piece for text in unspelt for piece in self._library.wanted(text, side)}
 
+    def loses_spaces(self, texts: Sequence[str]) -> bool:
+        theirs = self._library.tokenizer
+        return theirs.clean_up_tokenization_spaces and any(theirs.clean_up_tokenization(text) != text for text in texts)
+
     def missing_languages(self, data: DataConfig) -> list[str]:
         named = {
             one: side for both in data.every_direction for side, one in self._named_to_it(data.towards(*both)).items()

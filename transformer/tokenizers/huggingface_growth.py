@@ -23,6 +23,8 @@ def grown_files(
     pieces = list(dict.fromkeys([*kept, *growth.pieces, *tags]))
     ids = {piece: index for index, piece in enumerate([*pieces, *moving])}
     grown = {"tokenizer_config.json": _grown_settings(json.loads(files["tokenizer_config.json"]), ids, tags)}
+    if growth.keeps_spaces:
+        grown["tokenizer_config.json"]["clean_up_tokenization_spaces"] = False
     if "tokenizer.json" in files:
         grown["tokenizer.json"] = _grown_pipeline(json.loads(files["tokenizer.json"]), pieces, growth, tags)
     elif "vocab.json" in files:

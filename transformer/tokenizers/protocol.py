@@ -92,6 +92,10 @@ class Tokenizer(Protocol):
     def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
         """What the vocabulary would need, to spell these texts."""
 
+    def loses_spaces(self, texts: Sequence[str]) -> bool:
+        """Whether decoding would delete a space of these targets."""
+        return False
+
     def missing_languages(self, data: DataConfig) -> list[str]:
         """Of a multilingual model, those of a run's languages that have no token."""
 

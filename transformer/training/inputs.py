@@ -54,8 +54,7 @@ def input_hashes(config: Config, workdir: Workdir, data: PreparedData) -> dict[s
     """Of all that the run learns from: its text and its teachers, which must suit it and stay the same."""
     teachers = teachers_of(config)
     for teacher in teachers:
-        if not is_grown_from(data.tokenizer, teacher.tokenizer):
-            teacher.require_tokenizer(data.tokenizer)
+        teacher.require_tokenizer(data.tokenizer)
     hashes = data.hashes | ({"teacher": ", ".join(one.fingerprint() for one in teachers)} if teachers else {})
     if finished_steps(workdir):
         resume.require_same_teachers(workdir.read_config(), hashes.get("teacher"), workdir)

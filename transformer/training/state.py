@@ -74,6 +74,18 @@ class StateLayout:
         new = self._config.data.new_tokens
         return arrays | {name: arrays[name].at[:-new].set(0) for name in self._grown_names}
 
+    def with_quick_new_rows(self, changes: Any, trained: Arrays) -> Arrays:
+        """New rows move as far, for their table's size, as in a new model. T5's entries are 500 times a new model's."""
+        new = self._config.data.new_tokens
+
+        def quickened(name: str) -> jax.Array:
+            scale = jnp.sqrt(jnp.square(trained[name]).sum(axis=1).mean())
+            return changes[name].at[-new:].multiply(jnp.maximum(scale, 1))
+
+        return changes | {
+            name: quickened(name) for name in trained if new and is_by_token(name) and trained[name].ndim > 1
+        }
+
     def items(self, state: TrainState) -> dict[str, Arrays]:
         """What a checkpoint holds: flat dictionaries of arrays."""
         optimizer = {_name(path): _stored(leaf) for path, leaf in jax.tree.leaves_with_path(state.optimizer)}

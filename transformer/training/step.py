@@ -76,7 +76,8 @@ class TrainStep:
         gradients, metrics, buffers = self.gradients(state, batches, step)
         gradients = self.state.without_frozen_rows(gradients)
         changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.trained, value=metrics["loss"])
-        trained: Any = optax.apply_updates(state.trained, self.state.without_frozen_rows(changes))
+        changes = self.state.with_quick_new_rows(self.state.without_frozen_rows(changes), state.trained)
+        trained: Any = optax.apply_updates(state.trained, changes)
         ema = state.ema and moving_average(state.ema, trained, self.config.optimizer.ema_decay, step)
         metrics |= {
             "learning_rate": jnp.asarray(self._schedule(step - 1)),
