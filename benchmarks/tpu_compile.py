@@ -14,7 +14,8 @@ from published_shapes import SHAPES
 import transformer
 from transformer.config.resolving import resolve
 from transformer.decoding.search import SearchOptions
-from transformer.experiments.planning import plan, tpu_devices
+from transformer.experiments.chips import find_target
+from transformer.experiments.planning import plan
 from transformer.inference import engine
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.requests import Request, lay_out
@@ -33,8 +34,8 @@ CASES = [
 
 def compile_beam_search() -> int:
     """On one host's four chips, as each process of a pod decodes."""
-    config, mesh = resolve(transformer.load_config("base")), data_parallel_mesh(tpu_devices("v5e:2x2")[0])
-    model_def, rows = ModelDef.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"]))
+    config, mesh = resolve(transformer.load_config("base")), data_parallel_mesh(find_target("v5e:2x2").devices)
+    model_def, rows = ModelDef.of(config, config.data.vocab_size), NamedSharding(mesh, partition(["batch"], mesh))
     ensemble = Ensemble(
         (model_def.abstract_parameters(mesh),), (model_def.graph,), config.data.max_length, mesh
     ).in_dtype("auto")

@@ -45,7 +45,7 @@ def ours(config: Config, steps: int) -> Iterator[float]:
 
     transformer.tune_process()
     data = prepare(config, given_tokenizer(config))
-    step = TrainStep(config, data.tokenizer.size, make_mesh(config.mesh, config.model))
+    step = TrainStep(config, data.tokenizer.size, make_mesh(config))
     update = compile_if_it_fits(step)
     state = step.state.initial(parent_weights(config, data.tokenizer, step.mesh) if config.train.init_from else {})
     loader = Loader.of(data.variants, config)

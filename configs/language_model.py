@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
     config.data.task = None  # causal_lm, unless a source language is named.
     config.data.source_language = ""
     config.data.target_language = "en"
+    config.data.documents = "line"
     config.data.vocab_size = 4000
 
     config.train.steps = 800

@@ -16,12 +16,12 @@ from transformer.config.schema import Config, DataConfig
 from transformer.config.trials import Trial, chains, choose, expand
 from transformer.corpora.download import SOURCES
 from transformer.corpora.names import paths_named, stands_alone
-from transformer.data.splits import Splits
 from transformer.errors import UserError
 from transformer.experiments.sweeping import checked, checked_config
 from transformer.runs.configs import load_config, run_named
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
+from transformer.training.inputs import open_splits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Job:
             if self.is_sweep:
                 folder.require_ours()
             for data in {one.data for one in configs}:
-                Splits(data)
+                open_splits(data)
         return configs
 
     @functools.cached_property

@@ -112,6 +112,7 @@ def language_model():
     return _trained_once(
         "language-model",
         data__task="causal_lm",
+        data__documents="line",
         model__num_encoder_layers=0,
         model__positions="rotary",
         data__target_language="en",

@@ -19,6 +19,7 @@ _HOMES = {
     "DecoderLayer": "model.layers",
     "EncoderLayer": "model.layers",
     "FeedForward": "model.layers",
+    "MixtureOfExperts": "model.experts",
     "Residual": "model.layers",
     "MultiHeadAttention": "model.attention",
     "Transformer": "model.transformer",

@@ -10,12 +10,14 @@ import pytest
 
 from tests.support.configs import tiny
 from transformer import Mask, scaled_dot_product_attention
-from transformer.kernels.fused_attention import attend_fused, choose_kernel, cudnn, splash
+from transformer.kernels.fused_attention import attend_fused, blockwise, choose_kernel, cudnn, splash
 from transformer.sharding.mesh import data_parallel_mesh
 
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5 lite")
 CPU = SimpleNamespace(platform="cpu")
-T4, A100, H100 = (SimpleNamespace(platform="gpu", compute_capability=version) for version in ("7.5", "8.0", "9.0"))
+T4, A100, H100, B200 = (
+    SimpleNamespace(platform="gpu", compute_capability=version) for version in ("7.5", "8.0", "9.0", "10.0")
+)
 
 
 def packed(*rows):
@@ -24,19 +26,29 @@ def packed(*rows):
     return jnp.array(segments), jnp.array(positions)
 
 
-@pytest.mark.parametrize("role", ["decoder", "cross"])
+@pytest.mark.parametrize(
+    "role", ["decoder", "cross", "window and prefix", pytest.param("encoder", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("kernel", "d_v"),
     # With no GPU, JAX's reference for cuDNN stands in, which checks the layout, the scale and the mask.
-    [(functools.partial(splash, interpret=True), 4), (functools.partial(cudnn, implementation="xla"), 8)],
-    ids=["splash", "cudnn"],
+    [
+        (functools.partial(splash, interpret=True), 4),
+        (functools.partial(cudnn, implementation="xla"), 8),
+        (blockwise, 4),
+    ],
+    ids=["splash", "cudnn", "blockwise"],
 )
-def test_a_kernel_equals_the_plain_function_with_its_gradients(kernel, d_v, role):
+def test_a_kernel_equals_the_plain_function_with_its_gradients(kernel, d_v, role, monkeypatch):
+    monkeypatch.setattr("transformer.kernels.fused_attention.BLOCK", 32)
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(2, 2, 128, depth)).astype(np.float32) for depth in (8, 8, d_v))
     queries = packed([50, 3, 60], [])
-    keys = queries if role == "decoder" else packed([28, 90, 10], [])
-    mask = Mask(queries[0], keys[0], queries[1], keys[1], causal=role == "decoder")
+    keys = queries if role != "cross" else packed([28, 90, 10], [])
+    mask = Mask(queries[0], keys[0], queries[1], keys[1], causal=role not in ("cross", "encoder"))
+    if role == "window and prefix":
+        mask = mask.replace(window=20, prefix=(keys[1] < 30) & (keys[0] > 0))
+    mask = mask.replace(window=9) if role == "encoder" else mask
 
     def with_gradients(function):
         return jax.jit(lambda *qkv: (function(*qkv), jax.grad(lambda x: jnp.sin(function(*x)).sum())(qkv)))(q, k, v)
@@ -52,6 +64,9 @@ def test_a_kernel_equals_the_plain_function_with_its_gradients(kernel, d_v, role
     [
         (CPU, 256, {}, None),
         (TPU, 256, {"d_k": 16}, splash),
+        (CPU, 4096, {}, blockwise),
+        (TPU, 256, {"window": 8, "prefix_attention": True}, splash),
+        (B200, 64, {"d_k": 256, "d_v": 256}, None),
         (TPU, 64, {}, None),
         (TPU, 256, {"attention_dropout": 0.1}, None),
         (TPU, 256, {"decoder_layer": "mine:Layer"}, None),

@@ -22,7 +22,7 @@ def precisions(lowered):
 
 def step_for(platform, **overrides):
     config = tiny(optimizer__name="muon", **overrides)
-    return TrainStep(config, 11, make_mesh(config.mesh, config.model, jax.devices()[:1])).lower(platform)
+    return TrainStep(config, 11, make_mesh(config, jax.devices()[:1])).lower(platform)
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

@@ -56,7 +56,7 @@ def test_a_workdir_of_every_format_opens_translates_and_trains_on_in_the_current
 def test_the_optimizer_of_format_1_is_restored_whole(tmp_path):
     run = Workdir(saved(1, tmp_path)[0] / "workdir")
     config, tokenizer = run.read_config(), run.read_tokenizer()
-    layout = TrainStep(config, tokenizer.size, make_mesh(config.mesh, config.model)).state
+    layout = TrainStep(config, tokenizer.size, make_mesh(config)).state
     ours = Checkpoints(run, config, tokenizer).restore(20, layout.items(layout.abstract))["optimizer"]
     theirs = ocp.StandardCheckpointHandler().restore(run.checkpoints / "20/optimizer")
     kernel = "decoder.layers.0.feed_forward.inner.kernel"

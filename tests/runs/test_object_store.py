@@ -9,6 +9,7 @@ import pytest
 import transformer
 from tests.support.commands import free_port, losses, spawn
 from tests.support.configs import tiny_config, tiny_flags
+from tests.support.texts import prose, text_settings
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +95,16 @@ def test_train_resume_and_translate_on_an_object_store(store, tmp_path):
     assert (run["state"], run["step"]) == ("finished", 6)
     beat = json.loads(fetch(store, "download/storage/v1/b/bucket/o/run%2F.status.json?alt=media"))
     assert beat["state"] == "finished"
+
+
+def test_running_text_is_read_from_a_bucket_and_its_rows_from_shards_there(store, tmp_path):
+    settings = text_settings(tmp_path, [prose(300, seed) for seed in range(9)], data__valid="holdout:2")
+    spawn("train", *tiny_flags(**settings), f"--workdir={tmp_path / 'disk'}")
+    address = f"{store['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/bucket/o?uploadType=media&name=text%2Fa.jsonl"
+    request = urllib.request.Request(address, settings["data__train"].read_bytes(), {"Content-Type": "text/plain"})
+    urllib.request.urlopen(request).close()
+    remote = tiny_flags(**settings | {"data__train": "gs://bucket/text", "data__cache": "gs://bucket/cache"})
+    spawn("train", *remote, f"--workdir={tmp_path / 'bucket'}", env=store)
+    assert losses(tmp_path / "bucket") == losses(tmp_path / "disk")
+    assert any(name[-1].endswith(".tokens") for name in names_in(store, "cache/text-"))
+    assert not list(tmp_path.glob(".cache/**/*.tokens"))

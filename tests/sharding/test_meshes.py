@@ -43,6 +43,7 @@ def assert_same_run(workdir, alone):
     [
         pytest.param(3, {}, marks=pytest.mark.slow),
         (8, {"mesh__fsdp": 2, "mesh__tensor": 2}),
+        pytest.param(8, {"mesh__sequence": 4}, marks=pytest.mark.slow),
         pytest.param(4, {"mesh__fsdp": 4, "train__microbatches": 2, "train__remat": True}, marks=pytest.mark.slow),
     ],
 )
@@ -104,6 +105,39 @@ def test_todays_architecture_with_adafactor_and_a_teacher_is_the_same_on_a_mesh(
     assert_same_run(tmp_path / "mesh", tmp_path / "alone")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer__name": "muon", "optimizer__weight_decay": 0.1, "model__gated": True, "model__window": 5},
+        {"model__lora_rank": 2, "train__trainable": "lora|router|layers.0.*experts", "train__r_drop": 1},
+    ],
+    ids=["muon", "lora-frozen"],
+)
+def test_experts_and_the_length_are_split_with_the_same_losses(tmp_path, settings):
+    settings = settings | {"model__experts": 4, "model__num_decoder_layers": 2, "train__batch_tokens": 256}
+    spawn(*command(tmp_path / "alone", **settings))
+    meshes = {
+        "a": {"mesh__expert": 2, "mesh__sequence": 2, "mesh__tensor": 2, "model__scan": True, "train__remat": "dots"},
+        "b": {"mesh__expert": 4, "mesh__fsdp": 2, "mesh__data": 1, "train__microbatches": 2},
+    }
+    for name, mesh in meshes.items():
+        spawn(*command(tmp_path / name, **settings, **mesh), devices=8)
+        assert_same_run(tmp_path / name, tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_long_rows_trade_their_length_for_heads_in_the_fused_attention(tmp_path):
+    settings = {"data__max_length": 2048, "train__batch_tokens": 4096, "train__steps": 3, "model__window": 300}
+    settings |= {"model__num_encoder_layers": 0, "data__task": "prefix_lm", "model__prefix_attention": True}
+    settings |= {"model__attention_dropout": 0, "data__valid": "", "model__num_heads": 4}
+    spawn(*command(tmp_path / "plain", **settings, train__fused_attention=False))
+    assert (
+        "blockwise" in spawn(*command(tmp_path / "mesh", **settings, mesh__sequence=2, mesh__tensor=2), devices=4).err
+    )
+    assert losses(tmp_path / "mesh") == pytest.approx(losses(tmp_path / "plain"), abs=1e-4)
+
+
 def test_fsdp_divides_the_bytes_on_each_device():
     program = """
 import jax
@@ -112,7 +146,7 @@ from tests.support.configs import tiny
 from transformer.sharding.mesh import make_mesh
 from transformer.training.step import TrainStep
 config = tiny(mesh__fsdp=4, optimizer__ema_decay=0.9, model__d_model=64)
-arrays = jax.tree.leaves(TrainStep(config, 600, make_mesh(config.mesh, config.model)).state.initial())
+arrays = jax.tree.leaves(TrainStep(config, 600, make_mesh(config)).state.initial())
 print(*(sum(a.addressable_shards[d].data.nbytes for a in arrays) / sum(a.nbytes for a in arrays) for d in range(4)))
 """
     shares = list(map(float, subprocess.check_output([sys.executable, "-c", program]).split()))
@@ -130,7 +164,7 @@ print(*(sum(a.addressable_shards[d].data.nbytes for a in arrays) / sum(a.nbytes 
 def test_a_mesh_that_cannot_work_is_refused_with_those_that_can(mesh, devices, message):
     config = tiny(**{f"mesh__{axis}": size for axis, size in mesh.items()})
     with pytest.raises(transformer.UserError, match=message):
-        mesh_shape(config.mesh, config.model, devices)
+        mesh_shape(config, devices)
 
 
 class Chip:
@@ -142,10 +176,10 @@ class Chip:
 
 def test_only_the_data_axis_crosses_slices():
     chips, config = [Chip(number) for number in range(8)], tiny(mesh__fsdp=2, mesh__tensor=2)
-    grid = make_mesh(config.mesh, config.model, chips).devices
+    grid = make_mesh(config, chips).devices
     assert [{chip.slice_index for chip in replica.flat} for replica in grid] == [{0}, {1}]
     with pytest.raises(transformer.UserError, match=r"only mesh\.data may cross"):
-        make_mesh(tiny(mesh__fsdp=8).mesh, config.model, chips)
+        make_mesh(tiny(mesh__fsdp=8), chips)
 
 
 def test_auto_is_bfloat16_only_where_it_is_native():
@@ -164,7 +198,7 @@ from tests.support.configs import tiny
 from transformer.sharding.mesh import make_mesh
 from transformer.training.step import TrainStep
 config = tiny(mesh__tensor=2, train__r_drop=1, model__output_bias=True)
-text = TrainStep(config, 256_206, make_mesh(config.mesh, config.model)).lower().compile().as_text()
+text = TrainStep(config, 256_206, make_mesh(config)).lower().compile().as_text()
 print(*(bool(re.search(rf"f32\\[[\\d,]*{size}", text)) for size in (128_103, 256_206)))
 """
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})

@@ -56,7 +56,7 @@ def step_errors(workdir, optimizer):
     plain = changed(config, model={"attention": "plain"}, train={"fused_loss": False})
     errors = {stage: {} for stage in weights}
     for name, variant, devices in (("tuned", config, sizes**3), ("plain", changed(plain, mesh=_ALONE), 1)):
-        mesh = make_mesh(variant.mesh, variant.model, jax.devices()[:devices])
+        mesh = make_mesh(variant, jax.devices()[:devices])
         step = TrainStep(variant, len(weights["random"]["embedding.table"]), mesh)
         compiled = step.lower().compile()
         for stage, before in weights.items():

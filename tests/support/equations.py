@@ -104,7 +104,9 @@ class Model:
             buckets = jnp.array([[t5_bucket(key - query, *settings) for key in places] for query in places])
             bias = self.weights[f"{name.split('.')[0]}.relative_positions.table"][buckets].transpose(2, 0, 1)
         shared = jnp.arange(q.shape[1]) * k.shape[1] // q.shape[1]
-        heads = attention(q, k[:, shared], v[:, shared], allowed(queries, keys, is_causal), bias)
+        distances = abs(queries.positions[:, None, :, None] - keys.positions[:, None, None])
+        is_near = distances < ((memory is None and self.config.window) or math.inf)
+        heads = attention(q, k[:, shared], v[:, shared], allowed(queries, keys, is_causal) & is_near, bias)
         return self.linear(f"{name}.output", heads.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
     def heads(self, name, x, memory):
@@ -114,11 +116,21 @@ class Model:
 
     def feed_forward(self, name, x):
         activation = ACTIVATIONS[self.config.activation]
+        if self.config.experts:
+            return self.experts(name, x, activation)
         if self.config.gated:
             hidden = activation(self.linear(f"{name}.inner.gate", x)) * self.linear(f"{name}.inner.value", x)
         else:
             hidden = activation(self.linear(f"{name}.inner", x))
         return self.linear(f"{name}.outer", hidden)
+
+    def experts(self, name, x, activation):
+        scores = x @ self.weights[f"{name}.router.kernel"]
+        least = jnp.sort(scores)[..., -self.config.experts_per_token, None]
+        gates = jax.nn.softmax(jnp.where(scores >= least, scores, -jnp.inf))
+        kernels = (self.weights[f"{name}.experts.{part}.kernel"] for part in ("gate", "value", "outer"))
+        outputs = [(activation(x @ gate) * (x @ value)) @ outer for gate, value, outer in zip(*kernels, strict=True)]
+        return (jnp.stack(outputs, -1) * gates[..., None, :]).sum(-1)
 
     def norm(self, name, x):
         if self.config.norm_type == "rms":

@@ -54,6 +54,7 @@ VARIANTS = {
     "own-attention-grouped": {"attention": "tests.support.own_modules:RelativeAttention", "num_kv_heads": 1},
     "decoder-only": {"num_encoder_layers": 0, "positions": "rotary"},
     "prefix-attention": {"num_encoder_layers": 0, "positions": "relative", "prefix_attention": True},
+    "experts-window": {"experts": 3, "gated": True, "window": 3},
 }
 
 

@@ -28,7 +28,7 @@ def as_saved(workdir, step):
     """With LoRA still apart."""
     run = Workdir(workdir)
     config, tokenizer = run.read_config(), run.read_tokenizer()
-    layout = TrainStep(config, tokenizer.size, make_mesh(config.mesh, config.model)).state
+    layout = TrainStep(config, tokenizer.size, make_mesh(config)).state
     return jax.device_get(Checkpoints(run, config, tokenizer).restore(step, layout.items(layout.abstract)))
 
 
@@ -74,7 +74,7 @@ def test_only_what_the_expression_finds_is_trained(trained, tmp_path):
 def test_frozen_weights_get_no_gradient_and_plan_counts_that():
     def counted_and_planned(**overrides):
         config = tiny(model__d_model=256, model__d_ff=1024, model__dropout=0, **overrides)
-        step = TrainStep(config, 600, make_mesh(config.mesh, config.model, jax.devices()[:1]))
+        step = TrainStep(config, 600, make_mesh(config, jax.devices()[:1]))
         return step.lower().cost_analysis()["flops"], flops.step_flops(step)
 
     (full, _), (lora, planned) = counted_and_planned(), counted_and_planned(model__lora_rank=2)

@@ -105,7 +105,7 @@ def test_listening_for_sown_values_leaves_every_variant_as_it_is(variant):
 
 def test_a_sown_value_that_nothing_reads_gets_a_warning(capsys):
     config = tiny(model__encoder_layer=f"{OWN}:UnreadLayer")
-    TrainStep(config, 11, make_mesh(config.mesh, config.model, jax.devices()[:1])).lower()
+    TrainStep(config, 11, make_mesh(config, jax.devices()[:1])).lower()
     assert "UnreadLayer sows 'balance' as Intermediate, which nothing reads" in capsys.readouterr().err
 
 

@@ -17,7 +17,7 @@ from transformer.training.step import TrainStep
 
 def step_of(**overrides):
     config = tiny(**overrides)
-    return TrainStep(config, 11, make_mesh(config.mesh, config.model, jax.devices()[:1]))
+    return TrainStep(config, 11, make_mesh(config, jax.devices()[:1]))
 
 
 def update(step, compiled, parameters, batch):
@@ -90,7 +90,7 @@ def test_the_state_is_donated_and_the_step_lowers_for_accelerators():
 def on_accelerator(platform, kind, **overrides):
     config = tiny(data__row_length=128, train__batch_tokens=256, **overrides)
     device = SimpleNamespace(platform=platform, device_kind=kind, compute_capability="9.0" * (platform == "gpu"))
-    return TrainStep(config, 11, make_mesh(config.mesh, config.model, jax.devices()[:1]), device)
+    return TrainStep(config, 11, make_mesh(config, jax.devices()[:1]), device)
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,14 @@ class SmallModel:
 
     def sharded_step(self, axes: dict[str, int]) -> Verdict:
         config = resolve(self._config_dict(axes))
-        sharded = self._step(make_mesh(config.mesh, config.model), self.dtype)
+        sharded = self._step(make_mesh(config), self.dtype)
         return Verdict(worst_error(sharded, self._alone(self.dtype)), _SAME_SUMS_IN_ANOTHER_ORDER[self.dtype])
 
     def resume(self, folder: epath.Path) -> Verdict:
         """Trains, loses the last checkpoint, and trains again. The weights must move as they did."""
         workdir, middle, last = Workdir(folder), self.config.train.checkpoint_every, self.config.train.steps
         checkpoints = Checkpoints(workdir, self.config, self._data.tokenizer)
-        abstract = {"parameters": self._model_def.abstract_parameters(make_mesh(self.config.mesh, self.config.model))}
+        abstract = {"parameters": self._model_def.abstract_parameters(make_mesh(self.config))}
 
         def movement() -> Any:
             train(self._config_dict(), folder)

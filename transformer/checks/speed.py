@@ -29,7 +29,7 @@ def measure_speed(dtype: str) -> dict[str, Any]:
     batch_tokens = max(1024, 128 * devices) if is_cpu else 8192 * devices
     settings = {"model.dtype": dtype, "data.max_length": 128, "train.batch_tokens": batch_tokens}
     config = resolve(load_config("base", settings | (_ON_A_CPU if is_cpu else {})))
-    step = TrainStep(config, config.data.vocab_size, make_mesh(config.mesh, config.model))
+    step = TrainStep(config, config.data.vocab_size, make_mesh(config))
 
     tokens = np.random.default_rng(0).integers(config.data.vocab_size, size=2 * batch_tokens)
     examples = Examples(tokens, np.full((batch_tokens // 32, 2), 32), start=1)

@@ -55,14 +55,12 @@ def check_devices(dtype: str = "auto", workdir: Location | None = None) -> dict[
 
 def check_model(config: Config) -> dict[str, Any]:
     """The behaviour of the config's model, with its plugins and in float32. It needs no data."""
-    step = TrainStep(config, _VOCAB_SIZE, make_mesh(config.mesh, config.model))
+    step = TrainStep(config, _VOCAB_SIZE, make_mesh(config))
     step.lower()  # Tracing finds the mistakes of every plugin that a step calls.
     state, graph = step.state.initial(), step.model_def.graph
     weights = state.parameters | state.buffers
-    leaks, use_cache = (
-        behaviour.measure_leaks(graph, weights, config.row_lengths),
-        behaviour.cache_serves(graph, weights, config.row_lengths[1]),
-    )
+    leaks, has_decoder = behaviour.measure_leaks(graph, weights, config.row_lengths), config.model.has_decoder
+    use_cache = not has_decoder or behaviour.cache_serves(graph, weights, config.row_lengths[1])
 
     def decoding() -> Verdict:
         return Verdict(
@@ -83,7 +81,7 @@ def check_model(config: Config) -> dict[str, Any]:
     ]
     if not use_cache:
         log.warning(f"This model decodes without the KV cache, which is slow. {behaviour.CACHE_ADVICE}")
-    results = list(map(_run, checks))
+    results = list(map(_run, checks if has_decoder else checks[1:2]))
     return {
         "ok": all(one["ok"] for one in results),
         "dtype": "float32",

@@ -1,4 +1,4 @@
-"""Translates a corpus and prints its perplexity, BLEU and other scores.
+"""Prints a model's perplexity on a corpus, with its BLEU and other scores, or its bits per byte.
 
 Example:
   transformer evaluate --workdir=workdirs/multi30k --data=news=newstest2014,captions=val --metrics=bleu,chrf++
@@ -53,12 +53,15 @@ def run(arguments: SimpleNamespace) -> None:
 def _sets(arguments: SimpleNamespace, model: "Translator") -> list["TextSet"]:
     """A multilingual model takes every direction that the flags leave open."""
     from transformer.corpora.directions import open_in_directions
+    from transformer.corpora.documents import read_sets
     from transformer.corpora.languages import Languages
     from transformer.corpora.names import named_sets
     from transformer.corpora.sets import read_set, with_references
     from transformer.corpora.templates import Templates
     from transformer.evaluation.references import reference_streams
 
+    if shared_flags.reads_documents(arguments, model) and not arguments.reference:
+        return read_sets(shared_flags.data_name(arguments), shared_flags.text_format(arguments, model.config.data))
     data, asked = model.config.data, (arguments.source_language, arguments.target_language)
     own = Languages(data.source_language, data.target_language)
     directions = [shared_flags.languages_of(arguments, *own)]

@@ -8,7 +8,11 @@ from transformer.evaluation.subsets import subsets_of
 # In this order, so that the last line is the headline.
 _LABELS = {
     "sentences": "sentences",
+    "documents": "documents",
+    "tokens": "tokens",
+    "loss": "loss of a token, in nats",
     "perplexity": "perplexity of a token",
+    "bits_per_byte": "bits per byte",
     "chrf": "chrF",
     "chrf++": "chrF++",
     "ter": "TER (lower is better)",
@@ -42,6 +46,7 @@ def json_line(value: Any) -> str:
 
 def print_scores(scores: dict[str, Any], as_json: bool = False) -> None:
     labels = _LABELS | {key: key for key in scores if ":" in key}
+    del labels["sentences" if "documents" in scores else "loss"]
     if as_json:
         print_json(scores)
         return
@@ -56,6 +61,10 @@ def print_scores(scores: dict[str, Any], as_json: bool = False) -> None:
 
 
 def _print_what_is_left_out(scores: dict[str, Any], subset: str) -> None:
+    if count := scores.get("unknown_tokens"):
+        print(
+            f"The loss leaves out the tokens{subset and f' of {subset}'} that the vocabulary cannot spell: {count:,}."
+        )
     for key, cause in _LEFT_OUT.items():
         if count := scores.get(key):
             targets = f"{count:,} target{'s' * (count > 1)}{subset and f' of {subset}'}"
@@ -67,7 +76,7 @@ def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, st
     from transformer.experiments.tables import as_text
 
     keys = [key for key in labels if key != "signature" and any(key in subset for subset in subsets.values())]
-    rows = [["set", *(labels[key].partition(" ")[0] for key in keys)]]
+    rows = [["set", *(labels[key].replace(" per ", "/").partition(" ")[0] for key in keys)]]
     for name, subset in subsets.items():
         rows.append(
             [f"{name} mean".strip() if "directions" in subset else name, *(_shown(subset, key) for key in keys)]
@@ -80,4 +89,5 @@ def _print_side_by_side(subsets: dict[str, dict[str, Any]], labels: dict[str, st
 def _shown(scores: dict[str, Any], key: str) -> str:
     if scores.get(key) is None:
         return "-"
-    return format(scores[key], ".4g" if ":" in key else ".2f") if isinstance(scores[key], float) else str(scores[key])
+    precision = ".4g" if ":" in key else ".4f" if key in ("loss", "bits_per_byte") else ".2f"
+    return format(scores[key], precision) if isinstance(scores[key], float) else str(scores[key])

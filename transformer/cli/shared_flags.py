@@ -1,12 +1,15 @@
 """Flags that several commands share."""
 
+import dataclasses
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from transformer.cli.command_line import Flags
+from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from transformer.corpora.corpus import Corpus
+    from transformer.corpora.documents import Format
     from transformer.corpora.languages import Languages
     from transformer.inference.translator import Translator
 
@@ -39,8 +42,8 @@ def define_config(flags: Flags, *, required: bool = True) -> None:
     flags.text(
         "config",
         "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, methods, finetune, "
-        "summarize, g2p, language_model) or a path, with an optional :variant, or a run's workdir. "
-        "Change any key with --config.KEY=VALUE.",
+        "summarize, g2p, language_model, shakespeare, pretrain) or a path, with an optional :variant, "
+        "or a run's workdir. Change any key with --config.KEY=VALUE.",
         required=required,
     )
     flags.switch("trust_code", "Lets a run that --config, train.init_from or train.teacher names import its plugins.")
@@ -84,6 +87,8 @@ def define_data(flags: Flags) -> None:
     )
     flags.text("source_language", "The source's language or column in the corpus. By default, the model's, or en.")
     flags.text("target_language", "The target's language or column in the corpus. By default, the model's, or de.")
+    flags.text("text", "For running text, the column that holds it.")
+    flags.text("documents", "For running text, what a document is in a plain file: the file, a paragraph or a line.")
 
 
 def define_metrics(flags: Flags) -> None:
@@ -129,7 +134,35 @@ def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     data, asked = model.config.data, (arguments.source_language or "", arguments.target_language or "")
     known = [*model.tokenizer.languages, *(side for sides in data.every_direction for side in sides if data.directions)]
     languages = (name if is_language(name) or any(means(name, code) for code in known) else None for name in asked)
+    if reads_documents(arguments, model):
+        data = dataclasses.replace(data, documents=text_format(arguments, data).documents)
+        return dataclasses.replace(model, config=dataclasses.replace(model.config, data=data))
+    if arguments.text or arguments.documents:
+        raise UserError("--text and --documents are for running text, and this reads pairs. Leave them out.")
     return model.directed(*languages) if known else model
+
+
+def reads_documents(arguments: SimpleNamespace, model: "Translator") -> bool:
+    """With a source, a language model reads pairs of a prompt and its text."""
+    return model.config.data.is_running_text and not arguments.source_language
+
+
+def text_format(arguments: SimpleNamespace, own: Any) -> "Format":
+    """As the flags have it, or else as `own` has, which is a Format or a run's `data` group."""
+    from transformer.config import fields
+    from transformer.config.schema import DataConfig
+    from transformer.corpora.documents import Format
+
+    given = {key: getattr(arguments, key, None) for key in Format._fields}
+    if given["target_language"] and given["text"] is None:  # It may name the column.
+        given["text"] = ""
+    hints = fields.field_types(DataConfig)
+    return Format(
+        *(
+            getattr(own, key) if value is None else fields.convert(hints[key], value, f"--{key}")
+            for key, value in given.items()
+        )
+    )
 
 
 def open_data(

@@ -141,9 +141,12 @@ def convert(hint: Any, value: Any, key: str) -> Any:
             raise UserError(f"{key} is {value!r}; it must be {condition.be}.")
         return converted
     if origin is Literal:
-        if str(value).lower() not in arguments:
-            raise UserError(f"{key} is {value!r}. {suggest(str(value), arguments)}")
-        return value.lower()
+        known = {str(choice).lower(): choice for choice in arguments}
+        if (name := str(value).lower()) in ("0", "1") and True in arguments:
+            return _switch(name)
+        if name not in known:
+            raise UserError(f"{key} is {value!r}. {suggest(str(value), known)}")
+        return known[name]
     if origin is tuple:
         items = re.findall(r"[^\s,;()\[\]]+", str(value)) if isinstance(value, str | int) else value
         return tuple(convert(arguments[0], item, key) for item in (items if isinstance(items, Iterable) else [items]))

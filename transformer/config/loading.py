@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from transformer import imports
 from transformer.config import fields
-from transformer.config.schema import Config, SweepConfig
+from transformer.config.schema import RUNNING_TEXT, Config, SweepConfig
 from transformer.errors import UserError, suggest
 
 _WITH_OPTIONS = ("model", "data", "train", "optimizer")
@@ -95,10 +95,10 @@ def find_config(name: str) -> tuple[Path, str]:
 def override(config: ConfigDict, values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         _set(config, key, value)
-    if values.get("data.source_language") and str(config.data.get("task")).lower() == "causal_lm":
+    if values.get("data.source_language") and (task := str(config.data.get("task")).lower()) in RUNNING_TEXT:
         raise UserError(
-            "data.task=causal_lm reads no source, so data.source_language would be ignored. "
-            "To have the source as the prompt, set data.task=seq2seq."
+            f"data.task={task} reads no source, so data.source_language would be ignored. "
+            "To train on pairs, set data.task=seq2seq."
         )
 
 

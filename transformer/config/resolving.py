@@ -8,11 +8,27 @@ from ml_collections import ConfigDict
 
 from transformer.config import fields
 from transformer.config.metrics import USUAL
-from transformer.config.schema import Config, ModelConfig
+from transformer.config.schema import ARCHITECTURES, RUNNING_TEXT, TASK_OPTIONS, Config, ModelConfig
 from transformer.errors import UserError
 from transformer.plugins import is_plugin
 
 LANGUAGE_MODEL_ADVICE = "For a language model of one-sided text, set data.task=causal_lm."
+
+ABOUT_SOURCES = (
+    "directions",
+    "synthetic",
+    "target_max_length",
+    "case_noise",
+    "copy_noise",
+    "source_prefix",
+    "source_template",
+)
+_PRE_TRAINING = {"decoder-only": "causal_lm", "encoder-decoder": "span_corruption", "encoder-only": "masked_lm"}
+_SETTINGS = {
+    "decoder-only": "model.num_encoder_layers=0",
+    "encoder-decoder": "layers in both stacks",
+    "encoder-only": "model.num_decoder_layers=0",
+}
 
 USUAL_MAX_LENGTH = 64
 # What these keys are while they are unset, until `train` fits them to the data. A run that has begun keeps its own.
@@ -52,9 +68,10 @@ def resolve(config: ConfigDict) -> Config:
     if is_unset("optimizer.decay_steps"):
         values["optimizer"]["decay_steps"] = max(given("train.steps"), 1)
     if is_unset("data.task"):
-        data["task"] = "seq2seq" if given("data.source_language") or given("data.directions") else "causal_lm"
+        has_source = given("data.source_language") or given("data.directions")
+        data["task"] = "seq2seq" if has_source else _PRE_TRAINING[model.architecture]
     longest = given("data.max_length")
-    if given("data.task") == "causal_lm":
+    if given("data.task") in RUNNING_TEXT:
         data["source_language"] = ""
     elif not model.has_encoder:  # The decoder reads both sides.
         both = min(longest + (given("data.target_max_length") or longest), 16384)
@@ -77,22 +94,40 @@ def resolve(config: ConfigDict) -> Config:
 def _check_task(config: Config) -> None:
     """Whether the architecture can read the task's examples."""
     model, data = config.model, config.data
-    if data.options and data.has_plain_task:
-        raise UserError(f"Nothing reads data.options.{next(iter(data.options))}. They are for a data.task of your own.")
+    if model.architecture not in (readers := ARCHITECTURES.get(data.task, [model.architecture])):
+        suited = " or ".join(task for task, its in ARCHITECTURES.items() if model.architecture in its)
+        raise UserError(
+            f"data.task={data.task} is not for {'an' if model.has_encoder else 'a'} {model.architecture} model. "
+            f"Set {' or '.join(_SETTINGS[one] for one in readers)}, or set data.task to {suited}."
+        )
+    if not data.has_own_task:
+        _check_options(data.task, data.options)
     if data.task == "seq2seq" and not data.source_language:
         raise UserError(f"data.task=seq2seq needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
-    if data.task != "causal_lm":
+    if not data.is_running_text:
+        if data.text:
+            raise UserError(f"data.text is for running text. For {data.task}, name the column in data.target_language.")
         return
-    if model.has_encoder:
-        raise UserError(
-            "data.task=causal_lm has no source for an encoder to read. "
-            "Set model.num_encoder_layers=0, or train on pairs with data.task=seq2seq."
-        )
-    about_sources: tuple[str, ...] = ("directions", "synthetic", "target_max_length", "case_noise", "copy_noise")
-    about_sources += ("source_prefix", "source_template")
-    given = [f"data.{key}" for key in about_sources if getattr(data, key)]
-    if given := given + ["model.prefix_attention"] * model.prefix_attention:
-        raise UserError(f"{given[0]} is about sources, and data.task=causal_lm has none. Use data.task=seq2seq.")
+    given = [f"data.{key}" for key in ABOUT_SOURCES if getattr(data, key)]
+    if given := given + ["model.prefix_attention"] * (model.prefix_attention and data.task == "causal_lm"):
+        raise UserError(f"{given[0]} is about sources, and data.task={data.task} has none. Use data.task=seq2seq.")
+    if data.text and data.target_template:
+        raise UserError("data.text and data.target_template both say what to read. Keep one.")
+    if data.task != "causal_lm" and data.max_length < 16:
+        raise UserError(f"data.max_length={data.max_length} is too short for {data.task}. Raise it to 16 or more.")
+    if config.row_lengths[1] > model.most_positions(data.max_length) * data.row_length / data.max_length:
+        raise UserError("With so much noise, a target is longer than the model's positions. Lower the noise_density.")
+
+
+def _check_options(task: str, options: dict[str, Any]) -> None:
+    known = TASK_OPTIONS.get(task, {})
+    for name, value in options.items():
+        if name not in known:
+            others = f"{task} has {' and '.join(known)}." if known else "They are for a data.task of your own."
+            raise UserError(f"Nothing reads data.options.{name}. {others}")
+        least, most = (0.01, 0.5) if name == "noise_density" else (1, 1000)
+        if not isinstance(value, int | float) or not least <= value <= most:
+            raise UserError(f"data.options.{name} is {value!r}; it must be a number from {least} to {most}.")
 
 
 def _check_objective(config: Config) -> None:
@@ -164,5 +199,5 @@ def _check_together(config: Config) -> None:
         raise UserError("train.patience needs a validation set. Set data.valid, or set train.patience=0.")
     if config.decode.checkpoint == "ema" and not config.optimizer.ema_decay:
         raise UserError("decode.checkpoint=ema needs a moving average. Set optimizer.ema_decay, for example to 0.999.")
-    if [config.mesh.data, config.mesh.fsdp, config.mesh.tensor].count(-1) > 1:
-        raise UserError("Only one of mesh.data, mesh.fsdp and mesh.tensor can be -1. Give the others a size.")
+    if dataclasses.astuple(config.mesh).count(-1) > 1:
+        raise UserError("Only one of the mesh's axes can be -1, which mesh.data is by default. Give the others a size.")

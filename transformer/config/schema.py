@@ -43,11 +43,26 @@ Checkpoint = Annotated[
 RowLength = Annotated[int, Must("from 2 to 16384", lambda n: 2 <= n <= 16384)]
 Axis = Annotated[int, Must("1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)]
 
+# The architectures that can read each task's examples. All but the first are tasks of running text.
+ARCHITECTURES = {
+    "seq2seq": ("encoder-decoder", "decoder-only"),
+    "causal_lm": ("decoder-only",),
+    "prefix_lm": ("encoder-decoder", "decoder-only"),
+    "span_corruption": ("encoder-decoder", "decoder-only"),
+    "masked_lm": ("encoder-only",),
+}
+RUNNING_TEXT = ("causal_lm", "prefix_lm", "span_corruption", "masked_lm")
+# The data.options of each task that has any, with T5's and BERT's values.
+TASK_OPTIONS = {
+    "span_corruption": {"noise_density": 0.15, "mean_span_length": 3.0},
+    "masked_lm": {"noise_density": 0.15},
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     num_encoder_layers: Count
-    num_decoder_layers: Positive
+    num_decoder_layers: Count
     d_model: Positive
     d_ff: Positive
     num_heads: Positive
@@ -63,6 +78,7 @@ class ModelConfig:
     norm_type: Literal["layer", "rms"] = "layer"
     norm_epsilon: PositiveReal = 1e-6
     positions: Literal["sinusoidal", "learned", "rotary", "relative", "concatenated", "fairseq"]
+    rotary_base: Tunable[Annotated[float, Must("above 1", lambda x: x > 1)]] = 10000.0
     position_offset: Annotated[int, Must("from 0 to 1024", lambda n: 0 <= n <= 1024)] = 0
     max_positions: Annotated[int, Must("from 0 to 65536", lambda n: 0 <= n <= 65536)] = 0
     tie_positions: bool = True
@@ -71,10 +87,14 @@ class ModelConfig:
     activation: Literal["relu", "gelu", "gelu_exact", "silu"]
     gated: bool = False
     feed_forward_bias: bool = True
+    experts: Annotated[int, Must("0, or from 2 to 4096", lambda n: n == 0 or 2 <= n <= 4096)] = 0
+    experts_per_token: Tunable[Positive] = 2
+    balance_weight: Tunable[NonNegative] = 0.01
     attention: Annotated[str, Choice(("scaled_dot", "plain", "dot", "additive"))]
     attention_bias: bool = False
     qk_norm: bool = False
     prefix_attention: Tunable[bool] = False
+    window: Tunable[Count] = 0
     qkv_gain: PositiveReal = 1.0
     tie: Literal["all", "target", "inputs", "none"] = "all"
     scale_embeddings: bool = True
@@ -86,6 +106,7 @@ class ModelConfig:
     decoder_layer: Code = ""
     options: Tunable[dict[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
     dtype: Tunable[Dtype] = "auto"
+    scan: Runtime[Tunable[Literal["auto", True, False]]] = "auto"
 
     layer_index: int = fields.not_a_key(0)  # In its stack, of the layer that is built with this config.
 
@@ -108,6 +129,17 @@ class ModelConfig:
         return model
 
     def _check(self) -> None:
+        if not self.has_encoder and not self.has_decoder:
+            raise UserError("model.num_encoder_layers and model.num_decoder_layers are both 0. Raise one.")
+        if self.experts and self.experts_per_token > self.experts:
+            raise UserError(f"model.experts_per_token is more than model.experts={self.experts}. Lower it.")
+        if self.experts and self.activation_dropout:
+            raise UserError("The experts of model.experts have no model.activation_dropout. Set it to 0.")
+        if self.scan is True and self.plugins:
+            raise UserError(
+                f"model.scan runs one layer's code for all, but {next(iter(self.plugins.values()))} may depend on "
+                "its layer_index. Set model.scan=auto."
+            )
         if self.positions == "rotary" and self.d_k % 2:
             raise UserError(f"Rotary positions turn pairs of dimensions, but model.d_k is {self.d_k}. Make it even.")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
@@ -141,6 +173,18 @@ class ModelConfig:
         return self.num_encoder_layers > 0
 
     @property
+    def has_decoder(self) -> bool:
+        return self.num_decoder_layers > 0
+
+    @property
+    def architecture(self) -> str:
+        return (
+            "encoder-decoder"
+            if self.has_encoder == self.has_decoder
+            else f"{'en' if self.has_encoder else 'de'}coder-only"
+        )
+
+    @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
@@ -157,7 +201,7 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    task: Annotated[str, Choice(("seq2seq", "causal_lm"))] = "seq2seq"
+    task: Annotated[str, Choice(tuple(ARCHITECTURES))] = "seq2seq"
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     root: Runtime[str] = "."
     cache: Runtime[str] = "~/.cache/transformer"
@@ -170,6 +214,8 @@ class DataConfig:
     synthetic: Resumable[str] = ""
     source_language: Inherited[str]
     target_language: Inherited[Annotated[str, Must("a language code or a column's name", bool)]]
+    text: Inherited[str] = ""
+    documents: Inherited[Literal["file", "paragraph", "line"]] = "file"
     directions: Inherited[Directions] = ""
     temperature: Annotated[float, Must("1 or more", lambda x: x >= 1)] = 1.0
     source_prefix: Inherited[str] = ""
@@ -214,14 +260,25 @@ class DataConfig:
         return self.max_length, self.target_max_length or self.max_length
 
     @property
-    def has_plain_task(self) -> bool:
-        """Whether it has no options and no chance, and makes one example of a record, with every weight 1."""
-        return self.task in ("seq2seq", "causal_lm")
+    def has_own_task(self) -> bool:
+        return is_plugin(self.task)
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.task in RUNNING_TEXT
+
+    @property
+    def task_options(self) -> dict[str, Any]:
+        return TASK_OPTIONS.get(self.task, {}) | self.options
+
+    @property
+    def needs_sentinels(self) -> bool:
+        return self.task in ("span_corruption", "masked_lm")
 
     @property
     def variants(self) -> int:
         """How many versions of the training text are prepared."""
-        is_noised = self.bpe_dropout or self.case_noise or self.copy_noise or self.transform or not self.has_plain_task
+        is_noised = self.bpe_dropout or self.case_noise or self.copy_noise or self.transform or self.has_own_task
         return self.noise_variants if is_noised else 1
 
 
@@ -230,7 +287,7 @@ class TrainConfig:
     steps: Resumable[Count]
     batch_tokens: Positive
     microbatches: Runtime[Positive] = 1
-    remat: Runtime[bool] = False
+    remat: Runtime[Literal[False, "dots", True]] = False
     fused_attention: Runtime[bool] = False
     fused_loss: Runtime[bool] = True
     label_smoothing: Fraction
@@ -318,6 +375,8 @@ class DecodeConfig:
 class MeshConfig:
     data: Axis = -1
     fsdp: Axis = 1
+    expert: Axis = 1
+    sequence: Axis = 1
     tensor: Axis = 1
 
 
@@ -374,7 +433,16 @@ class Config:
         data = self.data
         if not self.model.has_encoder:
             return 0, data.row_length
-        return data.row_length, data.max_lengths[1] * data.row_length // data.max_length
+        return data.row_length, self._longest_target * data.row_length // data.max_length
+
+    @property
+    def _longest_target(self) -> int:
+        """Span corruption's has the noise and its sentinels, and an eighth more for the end tokens."""
+        if self.data.task != "span_corruption":
+            return self.data.max_lengths[1]
+        density, span = (self.data.task_options[name] for name in ("noise_density", "mean_span_length"))
+        share = (density + density / span) / (1 - density + density / span)
+        return max(math.ceil(round(9 / 8 * share * self.data.max_length, 6)), 4)
 
     @property
     def longest_example(self) -> int:

@@ -133,8 +133,7 @@ def _open(name: str, languages: Languages, root: str, source: str, templates: Te
     if source and (pinned := _downloadable(name, path, languages, SOURCES[source])):
 
         def fetch_and_read() -> Iterable[Record]:
-            for file in pinned:
-                download(SOURCES[source], file, path.parent)
+            fetch(name, languages, root, source)
             return open_corpus(name, languages, root).examples()
 
         hashes = [[plain_name(path.parent / file).suffix, SOURCES[source].sha256[file]] for file in pinned]
@@ -150,6 +149,13 @@ def _open(name: str, languages: Languages, root: str, source: str, templates: Te
         lambda: itertools.chain.from_iterable(reading.read() for reading in readings),
         lambda: _hashes(readings),
     )
+
+
+def fetch(name: str, languages: Languages, root: str, source: str) -> None:
+    """Those files of `source` that the name stands for, if they are missing."""
+    path = resolve_name(name, root)
+    for file in _downloadable(name, path, languages, SOURCES[source]):
+        download(SOURCES[source], file, path.parent)
 
 
 def two_files(name: str, root: str) -> list[File]:
@@ -215,7 +221,7 @@ def _of_dataset(name: str, dataset: Dataset, languages: Languages, templates: Te
 
     def fingerprint() -> object:
         files = sorted(file for file in folder.rglob("*") if file.is_file() and ".git" not in file.parts)
-        return [dataset.config, dataset.split, [_sha256(epath.Path(file)) for file in files]]
+        return [dataset.config, dataset.split, [sha256(epath.Path(file)) for file in files]]
 
     return Corpus(name, languages, lambda: read_dataset(local, languages, templates), fingerprint)
 
@@ -245,9 +251,9 @@ def _downloadable(name: str, path: epath.Path, languages: Languages, source: Sou
 def _hashes(readings: list[Reading]) -> list[list[str]]:
     """With all in a file's name that bears on how it is read."""
     files = [file for reading in readings for file in reading.files]
-    return [[plain_name(file).suffix, _sha256(file), *map("-".join, named_directions(file))] for file in files]
+    return [[plain_name(file).suffix, sha256(file), *map("-".join, named_directions(file))] for file in files]
 
 
-def _sha256(file: File) -> str:
+def sha256(file: File) -> str:
     with explaining_damage(file), file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]

@@ -43,7 +43,7 @@ _REMEDIES = {
     ".srt .vtt .ass": "It is subtitles, in one language: align them with their translation first, and save a TSV",
 }
 _UNREADABLE = {suffix: remedy for suffixes, remedy in _REMEDIES.items() for suffix in suffixes.split()}
-_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|citation|info)(\..*)?")
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|citation|info|dataset_infos?)(\..*)?")
 
 
 class Reading(NamedTuple):
@@ -57,14 +57,13 @@ class Reading(NamedTuple):
 def find_readings(path: epath.Path, languages: Languages) -> list[Reading]:
     """A file, else a prefix, else a folder, else a pattern of shards. Empty if nothing has that name."""
     if path.exists() and not path.is_dir():
-        return [_of_file(rereadable(path), lambda: files_in(path.parent), languages)]
+        return [reading_of(rereadable(path), lambda: files_in(path.parent), languages)]
     neighbours = files_in(path.parent)
     if reading := _of_prefix(neighbours, path.name, languages, path):
         return [reading]
     if (inside := files_in(path)) or path.is_dir():
         return [_of_folder(inside, languages, path)]
-    shards = [file for file in neighbours if fnmatch.fnmatchcase(file.name, path.name)]
-    readings = (_of_file(file, lambda: neighbours, languages) for file in shards)
+    readings = (reading_of(file, lambda: neighbours, languages) for file in matching(path))
     return list(
         {tuple(map(str, reading.files)): reading for reading in readings}.values()
     )  # Each SGML file finds its twin.
@@ -76,6 +75,30 @@ def find_file(path: epath.Path) -> File | None:
         return None if path.is_dir() else rereadable(path)
     found = [file for file in files_in(path.parent) if file.name == path.name]
     return found[0] if len(found) == 1 else None
+
+
+def find_prefixed(path: epath.Path, languages: Languages) -> list[File]:
+    reading = _of_prefix(files_in(path.parent), path.name, languages, path)
+    return reading.files if reading else []
+
+
+def matching(pattern: epath.Path) -> list[File]:
+    return [file for file in files_in(pattern.parent) if fnmatch.fnmatchcase(file.name, pattern.name)]
+
+
+def files_below(folder: epath.Path) -> list[File]:
+    """In order of name, with those in its folders and archives. Hidden folders are left out."""
+
+    def within(entry: File) -> list[File]:
+        if isinstance(entry, epath.Path) and entry.is_dir():
+            return files_below(entry) if is_data(entry) else []
+        return members(entry) if is_archive(entry) else [entry]
+
+    return [file for entry in files_in(folder) for file in within(entry)]
+
+
+def is_data(file: File) -> bool:
+    return not _NOT_DATA.fullmatch(file.name.lower())
 
 
 def of_sides(*files: File) -> Reading:
@@ -92,7 +115,7 @@ def offer_near(path: epath.Path, languages: Languages) -> str:
     return offer_two_files(_plain_text(files_in(path.parent)), path.name, languages)
 
 
-def _of_file(file: File, neighbours: Callable[[], Sequence[File]], languages: Languages) -> Reading:
+def reading_of(file: File, neighbours: Callable[[], Sequence[File]], languages: Languages) -> Reading:
     suffix = plain_name(file).suffix
     _require_readable(file)
     if is_archive(file):
@@ -132,7 +155,7 @@ def _of_prefix(files: Sequence[File], prefix: str, languages: Languages, place: 
 
 def _of_folder(files: Sequence[File], languages: Languages, place: object) -> Reading:
     """The one corpus in a folder or an archive, among its READMEs and metadata."""
-    files = [file for file in files if not _NOT_DATA.fullmatch(file.name.lower())]
+    files = [file for file in files if is_data(file)]
     text = _plain_text(files)
     for layouts in (USUAL_LAYOUTS, LAYOUTS):
         # news-ref.eng-GB and news-ref.deu are references of news, and no corpus of their own.
@@ -140,7 +163,7 @@ def _of_folder(files: Sequence[File], languages: Languages, place: object) -> Re
         if reading := _the_one(groups, languages, place):
             return reading
     if len(files) == 1 and not is_archive(files[0]):
-        return _of_file(files[0], lambda: files, languages)
+        return reading_of(files[0], lambda: files, languages)
     for group in groups_among(text, LAYOUTS):
         if sum(map(is_language, group.files)) > 1:
             raise _lack_in(group, languages, place)

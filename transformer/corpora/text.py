@@ -86,9 +86,9 @@ def decode(stream: IO[bytes], name: object) -> IO[str]:
     return io.TextIOWrapper(buffered, encoding, newline="\r" if b"\r" in head and b"\n" not in head else "\n")
 
 
-def read_lines(file: File) -> Iterator[str]:
+def read_lines(file: File, longest: int = MAX_LINE) -> Iterator[str]:
     with open_bytes(file) as stream:
-        yield from split_lines(decode(stream, file), file)
+        yield from split_lines(decode(stream, file), file, longest)
 
 
 def first_text(file: File) -> str:
@@ -98,14 +98,14 @@ def first_text(file: File) -> str:
     return ""
 
 
-def split_lines(text: IO[str], name: object) -> Iterator[str]:
+def split_lines(text: IO[str], name: object, longest: int = MAX_LINE) -> Iterator[str]:
     """Each line without its ending."""
     number = 0
     try:
-        for number, line in enumerate(_pieces(text, MAX_LINE + 3, name), 1):
-            line = line.rstrip("\r\n") if len(line) <= MAX_LINE + 2 else line
-            if len(line) > MAX_LINE:
-                raise UserError(f"{name}, line {number}: longer than {MAX_LINE:,} characters. Put one sentence a line.")
+        for number, line in enumerate(_pieces(text, longest + 3, name), 1):
+            line = line.rstrip("\r\n") if len(line) <= longest + 2 else line
+            if len(line) > longest:
+                raise UserError(f"{name}, line {number}: longer than {longest:,} characters. Put one record a line.")
             if "\0" in line:
                 raise UserError(f"{name}, line {number}: holds a NUL byte, so it is damaged or is not text.")
             yield line.removeprefix("\ufeff") if number == 1 else line

@@ -134,7 +134,7 @@ class Examples:
         else:
             labels, owners, places = lay_out(starts, source_lengths + target_lengths, row_lengths[1])
             source, is_prompt = None, (labels.positions < of_owners(source_lengths)) & (labels.segments > 0)
-        first = of_owners(np.broadcast_to(self.start, len(self.lengths))[indices])
+        first = of_owners(np.broadcast_to(self.start, len(self.lengths))[indices]) * (labels.segments > 0)
         shifted = np.where(labels.positions == 0, first, np.roll(labels.tokens, 1, axis=1)).astype(np.int32)
         values = {name: one[places] * (labels.segments > 0) for name, one in self.values.items()}
         target = labels._replace(tokens=shifted, is_prompt=is_prompt)

@@ -1,9 +1,10 @@
 """Folders that are built once, named by a hash of all that they depend on, and trusted only when whole."""
 
+import contextlib
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -20,10 +21,10 @@ _LOCAL_COPIES = "~/.cache/transformer/copies"
 
 def cached(cache: str, kind: str, depends_on: object, build: Callable[[Path], None]) -> Path:
     """A local folder that `build` has filled, now or earlier. From an object store, it is copied to this disk."""
-    name = f"{kind}-{hashlib.sha256(json.dumps([_VERSION, depends_on]).encode()).hexdigest()[:24]}"
-    remote = storage.locate(cache) / name if storage.is_remote(cache) else None
-    folder = Path(storage.locate(cache if remote is None else _LOCAL_COPIES)) / name
-    try:
+    place = entry(cache, kind, depends_on)
+    remote = place if storage.is_remote(cache) else None
+    folder = Path(place if remote is None else storage.locate(_LOCAL_COPIES) / place.name)
+    with explaining_failure(cache):
         if not _is_whole(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{folder}.lock"):
@@ -32,11 +33,23 @@ def cached(cache: str, kind: str, depends_on: object, build: Callable[[Path], No
                     _fill(folder, (lambda into: _copy(remote, into)) if remote and is_stored else build)
         if remote is not None and not _is_whole(remote):
             _copy(folder, remote)
+    return folder
+
+
+def entry(cache: str, kind: str, depends_on: object) -> epath.Path:
+    return (
+        storage.locate(cache) / f"{kind}-{hashlib.sha256(json.dumps([_VERSION, depends_on]).encode()).hexdigest()[:24]}"
+    )
+
+
+@contextlib.contextmanager
+def explaining_failure(cache: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot write to data.cache ({cache}): {error}. Free some space, or name another folder."
         ) from None
-    return folder
 
 
 def _fill(folder: Path, build: Callable[[Path], None]) -> None:

@@ -1,4 +1,4 @@
-"""Grows a given vocabulary by what a run's training text needs: characters, languages, and `data.add_pieces`."""
+"""Grows a given vocabulary by what a run needs: characters, languages, sentinels and `data.add_pieces`."""
 
 import collections
 import itertools
@@ -10,17 +10,16 @@ from pathlib import Path
 from transformer.console import progress_bar
 from transformer.data.cache import cached
 from transformer.data.noise import Noise, noise_fingerprint
-from transformer.data.splits import Splits
 from transformer.data.tokenising import chunks
-from transformer.data.train_tokenizer import sample_sentences
+from transformer.data.train_tokenizer import AnySplits, sample_sentences
 from transformer.errors import UserError
 from transformer.tokenizers.growth import BYTE, Growth, learn_merges
-from transformer.tokenizers.protocol import Tokenizer, framing_of
+from transformer.tokenizers.protocol import SENTINELS, Tokenizer, framing_of
 
 _LONGEST_WORD = 64  # Characters. Some scripts have no spaces.
 
 
-def grow_tokenizer(tokenizer: Tokenizer, splits: Splits) -> Tokenizer:
+def grow_tokenizer(tokenizer: Tokenizer, splits: AnySplits) -> Tokenizer:
     config = splits.config
     framings = [framing_of(config.towards(*languages)) for languages in splits.directions]
 
@@ -30,15 +29,17 @@ def grow_tokenizer(tokenizer: Tokenizer, splits: Splits) -> Tokenizer:
             growth = _with_subwords(growth, tokenizer, sample_sentences(splits), config.add_pieces)
         (folder / "growth.json").write_text(json.dumps(growth[:3]))
 
-    growth = Growth(languages=tokenizer.missing_languages(config))
+    growth = Growth()
     if config.add_pieces or not tokenizer.spells_everything:
         depends_on = [splits.fingerprint, tokenizer.sha256, noise_fingerprint(config), config.variants, framings]
         folder = cached(config.cache, "growth", [depends_on, config.add_pieces, config.vocabulary_sample], find)
-        growth = Growth(*json.loads((folder / "growth.json").read_bytes()))._replace(languages=growth.languages)
+        growth = Growth(*json.loads((folder / "growth.json").read_bytes()))
+    sentinels = [name for name in SENTINELS if not tokenizer.has(name)] if config.needs_sentinels else []
+    growth = growth._replace(languages=tokenizer.missing_languages(config), sentinels=sentinels)
     return tokenizer.grown(growth) if any(growth) else tokenizer
 
 
-def _what_is_missing(tokenizer: Tokenizer, splits: Splits, framings: list[str]) -> Growth:
+def _what_is_missing(tokenizer: Tokenizer, splits: AnySplits, framings: list[str]) -> Growth:
     if tokenizer.spells_everything:
         return Growth()
     missing, dropped, loses_spaces = tokenizer.missing_pieces(framings, "source"), collections.Counter[str](), False

@@ -14,6 +14,7 @@ from transformer.config.schema import Config
 from transformer.data.batch import Batch, Examples, RowLengths
 from transformer.data.packing import pack
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -46,6 +47,9 @@ class Loader:
         sizes = [plan(number).size for number in reversed(range(len(variants)))][::-1]
         self._variant_starts = np.cumsum([0, *sizes])
         self.rows_per_epoch, self.fill = sum(sizes) // len(sizes), plan(0).fill
+        first = variants[0].examples
+        # Of the tokens that the decoder reads.
+        self.target_share = float(first.lengths[:, 1].sum() / first.lengths_in(row_lengths[0] > 0)[:, 1].sum())
 
     @classmethod
     def of(cls, variants: Sequence[Variant], config: Config, teachers: Sequence[RowLengths] = ()) -> "Loader":
@@ -161,7 +165,7 @@ def _places(corpora: Sequence[tuple[int, float]]) -> tuple[np.ndarray, list[np.n
     return np.concatenate(own), shared
 
 
-def prefetch(load: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Generator[T, None, None]:
+def prefetch(load: Callable[[S], T], steps: Iterable[S], ahead: int = 2) -> Generator[T, None, None]:
     """load(step) for each step, computed on another thread while the caller works."""
     with ThreadPoolExecutor(1) as pool:
         pending: collections.deque[Future[T]] = collections.deque()

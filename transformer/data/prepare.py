@@ -20,8 +20,9 @@ from transformer.corpora.directions import balanced_weights
 from transformer.corpora.languages import Languages
 from transformer.corpora.names import resolve_name
 from transformer.corpora.sets import TextSet
+from transformer.data.batch import RowLengths
 from transformer.data.cache import cached
-from transformer.data.loader import Variant
+from transformer.data.loader import Loader, Variant
 from transformer.data.noise import noise_fingerprint
 from transformer.data.splits import Splits, describe
 from transformer.data.tasks import task_fingerprint
@@ -50,11 +51,19 @@ class PreparedData:
         """What a researcher's task adds to each batch."""
         return [name for name in self.variants[0].examples.values if name != "weights"]
 
+    def loader(self, config: Config, teachers: Sequence[RowLengths] = ()) -> Loader:
+        return Loader.of(self.variants, config, teachers)
 
-def prepare(config: Config, tokenizer: Tokenizer | None = None, teachers: Sequence[DataConfig] = ()) -> PreparedData:
+
+def prepare(
+    config: Config,
+    tokenizer: Tokenizer | None = None,
+    teachers: Sequence[DataConfig] = (),
+    splits: Splits | None = None,
+) -> PreparedData:
     """A run that has a tokenizer already passes it in. Each of `teachers` says how one frames its sources."""
     with advising_on_pairs(config):
-        return _prepare(config, Splits(config.data), tokenizer, teachers)
+        return _prepare(config, splits or Splits(config.data), tokenizer, teachers)
 
 
 @contextlib.contextmanager

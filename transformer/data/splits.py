@@ -19,7 +19,7 @@ from transformer.errors import UserError
 
 SPLITS = ("valid", "test")
 Holdout = int  # So many source sentences.
-_OVERLAP = "source is in data.{}"
+OVERLAP = "source is in data.{}"
 _MOST_REFERENCES = 16  # A crawled corpus has thousands of targets for its commonest sources.
 
 
@@ -79,7 +79,7 @@ class Splits:
                 reason = "blank" if is_blank(pair, self._has_source) else None
                 if excluded and not reason:
                     reason = excluded.get(self._source(pair)) or (
-                        excluded.get(_as_decoded(pair[1])) if both_sides else None
+                        excluded.get(as_decoded(pair[1])) if both_sides else None
                     )
                 if not reason and self.config.drop_duplicates:
                     digest = self._digest("\0".join((*corpus.languages, *pair)))
@@ -94,7 +94,7 @@ class Splits:
         if not dropped:
             return UserError(f"data.train ({self.config.train}) is empty. Name a corpus that holds pairs.")
         advice = "Check the corpus, the holdout's size, and data.max_length."
-        if overlap := [split for split in SPLITS if dropped.get(_OVERLAP.format(split))]:
+        if overlap := [split for split in SPLITS if dropped.get(OVERLAP.format(split))]:
             advice = (
                 f"Give data.{overlap[0]} text that data.train lacks, or holdout:N. "
                 "To score a model on its own training text, set data.drop_overlap=false."
@@ -111,8 +111,8 @@ class Splits:
                 is_holdout = isinstance(self._sets[split][name], Holdout)
                 if is_holdout or self.config.drop_overlap:
                     sentences = [self._source(one) for one in examples]
-                    sentences += [_as_decoded(text) for one in examples if with_targets for text in one[1:]]
-                    excluded |= dict.fromkeys(sentences, "held out" if is_holdout else _OVERLAP.format(split))
+                    sentences += [as_decoded(text) for one in examples if with_targets for text in one[1:]]
+                    excluded |= dict.fromkeys(sentences, "held out" if is_holdout else OVERLAP.format(split))
         return excluded
 
     def _hold_out(self, split: str, size: int, languages: Languages) -> list[Record]:
@@ -141,7 +141,7 @@ class Splits:
         return list(chosen.values())
 
     def _source(self, pair: Sequence[str]) -> str:
-        return _as_decoded(pair[0] if self._has_source else pair[1])
+        return as_decoded(pair[0] if self._has_source else pair[1])
 
     def _digest(self, text: str) -> bytes:
         return hashlib.blake2b(text.encode(), digest_size=8, salt=self.config.seed.to_bytes(4)).digest()
@@ -165,7 +165,7 @@ class Splits:
         return sets
 
 
-def _as_decoded(text: str) -> str:
+def as_decoded(text: str) -> str:
     """Sentences that differ only in spacing or in how their accents are encoded are one to the model."""
     return " ".join(nfc(text).split())
 

@@ -1,4 +1,4 @@
-"""`data.task`: a task turns records into examples, and knows nothing of the architecture that reads them."""
+"""The tasks that make examples of records: `seq2seq`, and a researcher's own. Running text's are in pretraining.py."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,21 +24,15 @@ def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Op
     return list(map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target")))
 
 
-def causal_lm(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
-    return [Example([], target) for target in tokenizer.framed([text for _, text in records], "target")]
-
-
-_TASKS: dict[str, Task] = {"seq2seq": seq2seq, "causal_lm": causal_lm}
-
-
 def make_task(config: Config) -> Callable[[Sequence[Pair], Tokenizer, Rng], list[Example]]:
-    task, options = _TASKS.get(config.data.task) or _OwnTask(config), MappingProxyType(config.data.options)
+    task: Task = _OwnTask(config) if config.data.has_own_task else seq2seq
+    options = MappingProxyType(config.data.options)
     return lambda records, tokenizer, rng: task(records, tokenizer, rng, options)
 
 
 def task_fingerprint(config: Config, tokenizer: Tokenizer) -> list[object]:
     """All that the examples depend on, besides the records."""
-    data, is_checked = config.data, plugins.is_plugin(config.data.task) and config.model.has_encoder
+    data, is_checked = config.data, config.data.has_own_task and config.model.architecture
     templates = [data.source_prefix, data.source_template, data.target_template]
     return [code_fingerprint(data.task), data.options, tokenizer.sha256, templates, is_checked]
 
@@ -77,6 +71,8 @@ class _OwnTask:
             return "an empty target"
         if not len(example.source) and self._config.model.has_encoder:
             return "an empty source, which only a decoder-only model takes"
+        if len(example.source) != len(example.target) and not self._config.model.has_decoder:
+            return "a source and a target of different lengths, but an encoder-only model has a label for each token"
         fields = dict(example.fields or {})
         self._fields = set(fields) if self._fields is None else self._fields
         if self._fields != set(fields) or not all(str(name).isidentifier() and name != "weights" for name in fields):

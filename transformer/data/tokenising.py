@@ -51,7 +51,7 @@ def tokenise(
     sizes, digest, has_loss = [0] * len(splits.corpora), hashlib.sha256(), False
     task, rng = make_task(config), np.random.default_rng([data.seed, variant, 1])
     dropout = BpeDropout(tokenizer, data.bpe_dropout, f"{data.seed} {variant}") if data.bpe_dropout else None
-    if dropout and not data.has_plain_task:
+    if dropout and data.has_own_task:
         raise UserError(f"data.bpe_dropout would part the tokens of {data.task} from their weights. Set it to 0.")
     title = f"Tokenising variant {variant + 1} of {data.variants}" if data.variants > 1 else "Tokenising"
     records = progress_bar(title, Noise(data, variant)(splits.training_pairs(dropped)), unit=" pairs", unit_scale=True)
@@ -65,7 +65,7 @@ def tokenise(
             )
         if data.truncate:
             examples = [truncated(one, config, directed, cut) for one in examples]
-        made = Examples.of(examples, directed.start, with_values=not data.has_plain_task)
+        made = Examples.of(examples, directed.start, with_values=data.has_own_task)
         keep = _within_limits(made.lengths, config, dropped)
         digest.update(_append(folder / str(variant), made, keep, tokenizer))
         sizes[index] += int(keep.sum())
@@ -104,13 +104,13 @@ def read_examples(stem: Path, tokenizer: Tokenizer, start: Any) -> Examples:
         file.suffixes[0][1:]: mapped(file, np.float32) for file in sorted(stem.parent.glob(f"{stem.name}.*.values"))
     }
     lengths = mapped(stem.with_suffix(".lengths"), np.uint16).reshape(-1, 2)
-    return Examples(mapped(stem.with_suffix(".tokens"), _token_type(tokenizer)), lengths, start, values)
+    return Examples(mapped(stem.with_suffix(".tokens"), token_type(tokenizer)), lengths, start, values)
 
 
 def _append(stem: Path, examples: Examples, keep: np.ndarray, tokenizer: Tokenizer) -> bytes:
     """Returns the tokens and the values, as they are written."""
     is_kept = np.repeat(keep, examples.lengths.sum(axis=1))
-    contents = {".tokens": examples.tokens[is_kept].astype(_token_type(tokenizer)).tobytes()}
+    contents = {".tokens": examples.tokens[is_kept].astype(token_type(tokenizer)).tobytes()}
     contents |= {f".{name}.values": values[is_kept].tobytes() for name, values in examples.values.items()}
     for suffix, content in (contents | {".lengths": examples.lengths[keep].astype(np.uint16).tobytes()}).items():
         with stem.with_suffix(suffix).open("ab") as file:
@@ -118,7 +118,7 @@ def _append(stem: Path, examples: Examples, keep: np.ndarray, tokenizer: Tokeniz
     return b"".join(contents.values())
 
 
-def _token_type(tokenizer: Tokenizer) -> type:
+def token_type(tokenizer: Tokenizer) -> type:
     return np.uint16 if tokenizer.size <= 2**16 else np.uint32
 
 

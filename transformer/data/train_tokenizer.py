@@ -12,21 +12,25 @@ from etils import epath
 from transformer.console import log, progress_bar
 from transformer.corpora.directions import balanced_weights
 from transformer.data.cache import cached
+from transformer.data.document_splits import DocumentSplits
 from transformer.data.noise import Noise, noise_fingerprint
 from transformer.data.splits import Splits
-from transformer.tokenizers.protocol import SYNTHETIC_TAG, language_tag
+from transformer.tokenizers.protocol import SENTINELS, SYNTHETIC_TAG, language_tag
 from transformer.tokenizers.sentencepiece import FILE, SentencePieceTokenizer
 
+AnySplits = Splits | DocumentSplits
 
-def train_tokenizer(splits: Splits) -> SentencePieceTokenizer:
+
+def train_tokenizer(splits: AnySplits) -> SentencePieceTokenizer:
     config = dataclasses.replace(splits.config, copy_noise=0.0)
     tags = [language_tag(languages.target) for languages in splits.directions if config.directions]
     tags += [SYNTHETIC_TAG] if config.synthetic else []
+    tags += SENTINELS if config.needs_sentinels else []
 
     def learn(folder: Path) -> None:
         sentences, reserved = sample_sentences(splits), list(dict.fromkeys(tags))
         if config.vocabulary_type == "bpe":
-            log.info(f"Learning a vocabulary of {config.vocab_size:,} from {len(sentences):,} sentences.")
+            log.info(f"Learning a vocabulary of {config.vocab_size:,} from {sum(map(len, sentences)):,} characters.")
             vocabulary = SentencePieceTokenizer.learn(sentences, config.vocab_size, reserved)
         else:
             characters = set(itertools.chain.from_iterable(sentences)) if config.vocabulary_type == "char" else set()
@@ -34,13 +38,13 @@ def train_tokenizer(splits: Splits) -> SentencePieceTokenizer:
         (folder / FILE).write_bytes(vocabulary.files[FILE])
 
     depends_on = [splits.fingerprint, config.vocabulary_type, config.vocab_size, config.vocabulary_sample]
-    depends_on += [noise_fingerprint(config)]
+    depends_on += [noise_fingerprint(config), tags]
     if config.temperature != 1:
         depends_on += [config.temperature, [corpus.weight for corpus in splits.corpora]]
     return SentencePieceTokenizer.load(epath.Path(cached(config.cache, "vocabulary", depends_on, learn) / FILE))
 
 
-def sample_sentences(splits: Splits) -> list[str]:
+def sample_sentences(splits: AnySplits) -> list[str]:
     """At most `vocabulary_sample` sentences of all the languages, drawn evenly from the balanced directions."""
     config, dropped = splits.config, collections.Counter[str]()
     # What copy noise adds is random. Pieces learnt from it would be wasted, and it is copied best in small ones.
@@ -65,11 +69,12 @@ def sample_sentences(splits: Splits) -> list[str]:
     return reservoir
 
 
-def _repeats(splits: Splits) -> list[float]:
+def _repeats(splits: AnySplits) -> list[float]:
     """How often the temperature has each corpus's pairs count."""
-    corpora, temperature = splits.corpora, splits.config.temperature
-    if temperature == 1:
-        return [1.0] * len(corpora)
+    temperature = splits.config.temperature
+    if temperature == 1 or isinstance(splits, DocumentSplits):
+        return [1.0] * len(splits.corpora)
+    corpora = splits.corpora
     sizes = collections.Counter(index for index, _ in splits.training_pairs(collections.Counter()))
     weights = balanced_weights(corpora, [sizes[index] for index in range(len(corpora))], temperature)
     return [weight / corpus.weight for corpus, weight in zip(corpora, weights, strict=True)]

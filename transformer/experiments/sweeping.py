@@ -14,7 +14,6 @@ from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
-from transformer.data.prepare import prepare
 from transformer.data.splits import Splits
 from transformer.errors import RunError, UserError
 from transformer.runs import resume
@@ -26,6 +25,7 @@ from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.mesh import mesh_shape
 from transformer.storage import Location
+from transformer.training.inputs import prepared
 
 
 @storage.explaining_denial()
@@ -133,7 +133,7 @@ def checked(trial: Trial, workdir: Workdir | None, trust_code: bool) -> Config:
 
 def checked_config(config: ConfigDict, workdir: Workdir | None, trust_code: bool) -> Config:
     settled = settle(config, workdir, trust_code)
-    mesh_shape(settled.mesh, settled.model, devices=abs(math.prod(dataclasses.astuple(settled.mesh))))
+    mesh_shape(settled, devices=abs(math.prod(dataclasses.astuple(settled.mesh))))
     return settled
 
 
@@ -158,7 +158,7 @@ def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, st
         return False
     saved, tokenizer = workdir.read_config(), workdir.read_tokenizer()
     if (key := (config.data, config.longest_example, tokenizer.sha256)) not in known:
-        known[key] = prepare(config, tokenizer).hashes
+        known[key] = prepared(config, tokenizer).hashes
     resume.require_same_data(saved, known[key], workdir)
     lacks_test = config.train.score_test and config.data.test and "test" not in storage.read_json(workdir.results_file)
     has_same_test = all(start["data"] == known[key] for start in workdir.read_provenance()[-1:])

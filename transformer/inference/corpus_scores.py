@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from transformer.config.schema import Config
 from transformer.console import counting_lines
+from transformer.corpora.corpus import nfc
 from transformer.corpora.languages import Pair, Record
 from transformer.corpora.sets import TextSet
 from transformer.errors import UserError
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations, scorers_of
+from transformer.inference.documents import Measured
 from transformer.runs.outputs import Outputs
 from transformer.sharding.processes import share_out
 
@@ -96,14 +98,26 @@ def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Sc
 
     def score(share: range) -> Sequence[Any]:
         scored = model.score_examples([records[i][:2] for i in share], line_numbers=[i + 1 for i in share], **options)
-        return [(*one, one.unknown) for one in scored]
+        return [one.document or (*one, one.unknown) for one in scored]
 
-    scored = share_out(score, len(records))
+    if model.config.data.is_running_text and not any(record[0] for record in records):
+        return _of_documents([Measured(*one) for one in share_out(score, len(records))], records)
+    scored = [one[:3] for one in share_out(score, len(records))]
     kept = [(total, tokens) for total, tokens, _ in scored if total is not None]
     loss = -math.fsum(total for total, _ in kept) / (sum(tokens for _, tokens in kept) or 1) if kept else None
     unknown = sum(bool(count) for *_, count in scored)
     left_out = {"unknown_sentences": unknown, "long_sentences": len(records) - len(kept) - unknown}
     return _of_loss(loss) | {"sentences": len(records)} | {key: count for key, count in left_out.items() if count}
+
+
+def _of_documents(measured: Sequence[Measured], records: Sequence[Record]) -> Scores:
+    """`bits_per_byte` is the loss in bits, times the text's tokens for each byte of its UTF-8."""
+    _, weight, unknown, length = map(sum, zip(*measured, strict=True))
+    loss = -math.fsum(one.log_probability for one in measured) / weight if weight else None
+    size = sum(len(nfc(record[1]).encode()) for record in records)
+    scores = _of_loss(loss) | {"bits_per_byte": loss * length / size / math.log(2) if loss and size else None}
+    counts = {"sentences": len(records), "documents": len(records), "tokens": weight}
+    return scores | counts | ({"unknown_tokens": unknown} if unknown else {})
 
 
 def _of_loss(loss: float | None) -> Scores:

@@ -90,7 +90,7 @@ def advance(
 
     A sentence that ends changes places with one that waits, so no row is idle and the host is not asked.
     """
-    rows, whole = partition(["batch"]), partition([])
+    rows, whole = partition(["batch"], ensemble.mesh), partition([], ensemble.mesh)
     on_each_device = jax.shard_map(
         _advance, mesh=ensemble.mesh, in_specs=(whole, rows, rows, whole), out_specs=rows, check_vma=False
     )

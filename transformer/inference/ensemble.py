@@ -74,7 +74,7 @@ class Ensemble(struct.PyTreeNode):
         return self.mesh.devices.flat[0].platform == "cpu" and graph.config.d_model >= _LEAST_THIN_D_MODEL
 
     def split_rows(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, NamedSharding(self.mesh, partition(["batch"])))
+        return jax.device_put(arrays, NamedSharding(self.mesh, partition(["batch"], self.mesh)))
 
     def whole_rows(self, rows: int) -> int:
         """The next number of rows that the devices share evenly."""
@@ -83,7 +83,7 @@ class Ensemble(struct.PyTreeNode):
     def _transpose_kernels(self, graph: Graph, arrays: Arrays) -> Arrays:
         """In place."""
         for name in graph.parameters if self.is_thin(graph) else ():
-            if name.endswith(".kernel"):
+            if name.endswith(".kernel") and arrays[name].ndim == 2:
                 arrays[name] = arrays[name].T
         return arrays
 

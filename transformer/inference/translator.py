@@ -22,6 +22,7 @@ from transformer.decoding.mbr import expected_chrf
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
 from transformer.inference.attention_weights import heads_of
+from transformer.inference.documents import Measured, measure_documents
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.live import LiveModel
 from transformer.inference.options import chosen_metrics, direct, require_nbest, with_options
@@ -61,10 +62,13 @@ class PairScore(_Scored):
     """`log_probability` is None for a target that the vocabulary cannot spell, and `unknown` counts those tokens."""
 
     unknown: int
+    document: Measured | None  # For running text.
 
-    def __new__(cls, log_probability: float | None, tokens: int, unknown: int = 0) -> "PairScore":
+    def __new__(
+        cls, log_probability: float | None, tokens: int, unknown: int = 0, document: Measured | None = None
+    ) -> "PairScore":
         score = super().__new__(cls, None if unknown else log_probability, tokens)
-        score.unknown = unknown
+        score.unknown, score.document = unknown, document
         return score
 
 
@@ -160,7 +164,7 @@ class Translator:
     ) -> list[list[Hypothesis]]:
         """Up to `count` translations of each sentence, best first. A blank sentence has none."""
         if not self.config.translates:
-            advice = "Fine-tune it on pairs first." if self.config.model.has_encoder else "Use `generate`."
+            advice = "Use `generate`." if self._continues_text else "Fine-tune it on pairs first."
             raise UserError(
                 f"This is a language model, trained on no source language, so it cannot translate. {advice}"
             )
@@ -179,10 +183,15 @@ class Translator:
         return ranked
 
     def generate(self, prompts: Iterable[str], *, max_tokens: int = 50, **options: Any) -> list[str]:
-        """Each prompt, continued by a decoder-only model to the end token or by `max_tokens` tokens."""
-        if self.config.translates or self.config.model.has_encoder:
+        """Each prompt, continued by a language model to the end token or by `max_tokens` tokens."""
+        if self.config.translates:
             kind = "an encoder-decoder model" if self.config.model.has_encoder else "a translator"
             raise UserError(f"This is {kind}, so it has no text to continue. Use `translate --prefix`.")
+        if not self._continues_text:
+            task = self.config.data.task
+            raise UserError(
+                f"This model was trained with data.task={task}, and cannot continue text. Fine-tune it first."
+            )
         if "max_extra_length" in options:
             raise UserError("There is no source, so --max_extra_length does nothing. Use --max_tokens.")
         if not 1 <= max_tokens <= _MOST_GENERATED:
@@ -190,10 +199,12 @@ class Translator:
         config = with_options(self.config.decode, options | {"max_tokens": max_tokens})
         requests = [self._continuation(prompt, line, config) for line, prompt in enumerate(text_list(prompts), 1)]
         found = [best for (best,) in self._decode(requests, config, 1)]
-        if not self.tokenizer.is_of_documents:
-            return [best.text for best in found]
-        both = zip(requests, found, strict=True)
-        return [self.tokenizer.decode([request.start, *self.tokenizer.ids(best.pieces)]) for request, best in both]
+        given = ([request.start] * self.tokenizer.is_of_documents + request.source for request in requests)
+        texts = [
+            self.tokenizer.decode(ids + self.tokenizer.ids(best.pieces)) for ids, best in zip(given, found, strict=True)
+        ]
+        is_of_lines = not self.tokenizer.is_of_documents and self.config.data.documents == "line"
+        return [_LINE_BREAK.sub(" ", text) for text in texts] if is_of_lines else texts
 
     @_taking_languages
     def score(
@@ -202,6 +213,8 @@ class Translator:
         """log p(target | source) of each pair, unsmoothed, and its number of target tokens with the end token."""
         pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
         lines, reader = _numbered(line_numbers, len(pairs)), self._reader(config)
+        if self._are_documents(pairs):
+            return self._score_documents(pairs, lines, config, with_end=True)
         reader.require_whole(examples := reader.examples(pairs, lines), lines)
         totals = self._log_probabilities(Examples.of(examples, self.tokenizer.start), config)
         both = zip(totals, (one.target for one in examples), strict=True)
@@ -217,6 +230,8 @@ class Translator:
         """
         pairs, config = pair_list(pairs, self.config.translates), with_options(self.config.decode, options)
         lines, reader = _numbered(line_numbers, len(pairs)), self._reader(config)
+        if self._are_documents(pairs):  # A file may stop anywhere, so only a line's end token is predicted.
+            return self._score_documents(pairs, lines, config, with_end=self.config.data.documents == "line")
         groups, too_long = self._examples_of_each(pairs, lines, reader), set()
         for index, line in enumerate(lines):
             if excess := next(filter(None, map(reader.excess, groups[index])), None):
@@ -225,7 +240,7 @@ class Translator:
                 groups[index] = []
                 too_long.add(index)
         examples = [example for group in groups for example in group]
-        with_values = not self.config.data.has_plain_task
+        with_values = self.config.data.has_own_task
         totals = iter(self._log_probabilities(Examples.of(examples, self.tokenizer.start, with_values), config))
 
         def of_group(index: int, group: list[Example]) -> PairScore:
@@ -256,7 +271,11 @@ class Translator:
         """What every head attends to. With no `target`, the model translates. A language model takes one text."""
         if not isinstance(source, str) or not source.strip():
             raise UserError(f"The source is {source!r}. Give one sentence.")
-        if not self.config.translates and not self.config.model.has_encoder:
+        if not self.config.model.has_decoder:
+            if target is not None:
+                raise UserError("An encoder-only model has one text. Give it as --source, and leave out --target.")
+            target = source
+        elif not self.config.translates and not self.config.model.has_encoder:
             if target is not None:
                 raise UserError("A language model has one text. Give it as --source, and leave out --target.")
             source, target = "", source
@@ -270,6 +289,24 @@ class Translator:
             self._reader(config).require_whole([example], [1])
         return AttentionMaps(source, target, heads_of(self._ensemble(config), self.tokenizer, example))
 
+    @property
+    def _continues_text(self) -> bool:
+        task = self.config.data.task
+        return task in ("causal_lm", "prefix_lm") or (is_plugin(task) and not self.config.model.has_encoder)
+
+    def _are_documents(self, pairs: Sequence[Pair]) -> bool:
+        has_prompts = any(source for source, _ in pairs)
+        if has_prompts and self.config.data.needs_sentinels:
+            raise UserError(f"{self.config.data.task} makes its own source from the text. Pass '' as each source.")
+        return self.config.data.is_running_text and not has_prompts
+
+    def _score_documents(
+        self, pairs: Sequence[Pair], lines: Sequence[int], config: DecodeConfig, with_end: bool
+    ) -> list[PairScore]:
+        texts = [text for _, text in pairs]
+        measured = measure_documents(texts, lines, self._ensemble(config), self.tokenizer, self.config, with_end)
+        return [PairScore(one.log_probability, one.weight, one.unknown, one) for one in measured]
+
     def _ensemble(self, config: DecodeConfig) -> Ensemble:
         return self.live.ensemble.in_dtype(config.dtype)
 
@@ -280,7 +317,7 @@ class Translator:
         return Reader(self.config, config, self.tokenizer, self.live.most_positions)
 
     def _examples_of_each(self, pairs: Sequence[Pair], lines: Sequence[int], reader: Reader) -> list[list[Example]]:
-        if self.config.data.has_plain_task:
+        if not self.config.data.has_own_task:
             return [[example] for example in reader.examples(pairs, lines)]
         if self.origin and is_plugin(task := self.config.data.task):
             code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
@@ -320,6 +357,10 @@ class Translator:
 
     def _continuation(self, prompt: str, line: int, config: DecodeConfig) -> Request:
         ids, start = self._forced(prompt, "--prompt"), self.tokenizer.start
+        if self.config.data.task == "prefix_lm":
+            if not ids and self.config.model.has_encoder:
+                raise UserError("This model's encoder needs text to read. Give it a --prompt.")
+            return self._request(ids, [], line, config)
         if self.tokenizer.is_of_documents and ids:
             start, *ids = ids
         request = self._request([], ids, line, config)._replace(start=start)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from transformer.sharding.rules import constrain
+
 _HIDDEN = -1e30
 
 
@@ -27,6 +29,7 @@ def attend(
         return x.reshape(len(x), heads, -1, x.shape[-1])
 
     heads, kv_heads = q.shape[1], k.shape[1]
+    k, v = (constrain(x, "batch", "heads", None, None) for x in (k, v))  # Devices may split only the queries.
     scores = jnp.einsum("bhqd,bhkd->bhqk", regroup(q * scale, kv_heads), k, preferred_element_type=jnp.float32)
     weights = masked_softmax(regroup(scores, heads), mask, bias)
     return regroup(regroup(dropout(weights.astype(v.dtype)), kv_heads) @ v, heads), weights

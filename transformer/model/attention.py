@@ -67,6 +67,7 @@ class MultiHeadAttention(nnx.Module):
             self.attention = DotProductAttention(config, rngs=rngs)
         self.sow_weights = False
 
+    @jax.named_scope("attention")
     def __call__(
         self, x: Float[Array, "batch queries d_model"], memory: Float[Array, "batch length d_model"], mask: Mask
     ) -> Float[Array, "batch queries d_model"]:
@@ -78,7 +79,9 @@ class MultiHeadAttention(nnx.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         if config.positions == "rotary" and self.role != "cross":
             # These keys are of the queries' own tokens. Those in the cache were turned when they were written.
-            q, k = rotate(q, mask.query_positions), rotate(k, mask.query_positions)
+            q, k = (rotate(one, mask.query_positions, config.rotary_base) for one in (q, k))
+        if config.window and self.role != "cross":
+            mask = mask.replace(window=config.window)
         if mask.cache is not None:  # In decoding, k and v are of the new tokens, and the KV cache has the earlier ones.
             k, v = mask.cache.update(k, v)
         if config.kv_heads < config.num_heads and config.attention not in ("scaled_dot", "dot"):
@@ -124,7 +127,7 @@ class AdditiveAttention(nnx.Module):
 
 def _split_heads(x: Float[Array, "batch length width"], depth: int) -> Float[Array, "batch heads length depth"]:
     heads = x.reshape(*x.shape[:2], -1, depth).swapaxes(1, 2)
-    return constrain(heads, "batch", "heads", None, None)
+    return constrain(heads, "batch", "heads", "length", None)
 
 
 def _concatenate(heads: Float[Array, "batch heads length depth"]) -> Float[Array, "batch length width"]:

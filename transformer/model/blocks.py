@@ -11,13 +11,21 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from transformer.config.schema import ModelConfig
 from transformer.kernels.dropout import dropout
 from transformer.kernels.matmul import thin_product
+from transformer.sharding.rules import as_matrix
 
 Activations = Float[Array, "batch length d_model"]
 Sublayer = Callable[[Array], Array]
 
+ACTIVATIONS: dict[str, Sublayer] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+
 
 @functools.partial(jax.jit, static_argnums=(1, 2))  # Traced once for each shape.
-def _xavier(key: PRNGKeyArray, shape: tuple[int, int], gain: float) -> Float[Array, "inputs outputs"]:
+def xavier(key: PRNGKeyArray, shape: tuple[int, int], gain: float) -> Float[Array, "inputs outputs"]:
     return nnx.initializers.variance_scaling(gain**2, "fan_avg", "uniform")(key, shape)
 
 
@@ -31,14 +39,14 @@ class Linear(nnx.Module):
         self,
         inputs: int,
         outputs: int,
-        axes: tuple[str, str],
+        axes: tuple[str | None, str | None],
         *,
         bias: bool = False,
         gain: float = 1.0,
         lora_rank: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
-        self.kernel = nnx.Param(_xavier(rngs.params(), (inputs, outputs), gain), axes=axes)
+        self.kernel = nnx.Param(xavier(rngs.params(), (inputs, outputs), gain), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
         self.lora_rank = lora_rank
         if lora_rank:
@@ -47,7 +55,7 @@ class Linear(nnx.Module):
         self.is_thin = False  # Decoding on a CPU sets it, and keeps the kernel transposed in memory.
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        rows = x.reshape(-1, x.shape[-1])  # With a plain matrix, XLA finds W's gradient without a transposed copy.
+        rows = as_matrix(x)  # With a plain matrix, XLA finds W's gradient without a transposed copy.
         w = self.kernel[...]
         y = thin_product(rows, w.T).astype(x.dtype) if self.is_thin else rows @ w.astype(x.dtype)
         if self.bias is not None:
@@ -63,6 +71,7 @@ class LayerNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(d_model))
         self.bias = nnx.Param(jnp.zeros(d_model))
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         centred = x - x.mean(-1, keepdims=True, dtype=jnp.float32)
         normalised = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
@@ -76,6 +85,7 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
         self.scale = nnx.Param(jnp.ones(depth))
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*batch depth"]) -> Float[Array, "*batch depth"]:
         exact = x.astype(jnp.float32)
         normalised = exact * jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + self.epsilon)

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -30,18 +31,19 @@ class Embedding(nnx.Module):
         self.dropout = Dropout(config.dropout, rngs=rngs)
 
         # The paper has none of these.
-        sides = ("source", "target") if config.has_encoder else ("target",)
-        uses = [use for use in _UNTIED[config.tie] if use in (*sides, "output")]
+        sides = ("source",) * config.has_encoder + ("target",) * config.has_decoder
+        uses = [use for use in _UNTIED[config.tie] if use == "output" or len(sides) == 2]
         self.untied = nnx.Dict({use: table(vocab_size, "vocab") for use in uses})
         if config.positions == "learned":
             rows = config.position_offset + (config.max_positions or max_length)
             self.positions = table(rows, None)
-            if config.has_encoder and not config.tie_positions:
+            if len(sides) == 2 and not config.tie_positions:
                 self.source_positions = table(rows, None)
         self.token_dropout = Dropout(config.token_dropout, rngs=rngs)
         self.norms = nnx.Dict({side: make_norm(config) for side in sides if config.embedding_norm})
         self.output_bias = nnx.Param(jnp.zeros(vocab_size), axes=("vocab",)) if config.output_bias else None
 
+    @jax.named_scope("embedding")
     def __call__(self, sequences: Sequences, side: Side) -> Activations:
         config, positions = self.config, sequences.positions + self.config.position_offset
         x = constrain(self.untied.get(side, self.table)[...], "vocab", None)[sequences.tokens]
@@ -58,7 +60,7 @@ class Embedding(nnx.Module):
         if config.embedding_norm:
             x = self.norms[side](x)
         # Section 5.4: dropout applies to the sum of the embeddings and the positional encodings.
-        return self.dropout(constrain(x.astype(self.dtype), "batch", None, None))
+        return self.dropout(constrain(x.astype(self.dtype), "batch", "length", None))
 
     def head(self) -> Head:
         bias = None if self.output_bias is None else self.output_bias[...]

@@ -9,18 +9,12 @@ from jaxtyping import Array, Float
 
 from transformer.config.schema import ModelConfig
 from transformer.model.attention import MultiHeadAttention
-from transformer.model.blocks import Activations, Dropout, Linear, Sublayer, make_norm
+from transformer.model.blocks import ACTIVATIONS, Activations, Dropout, Linear, Sublayer, make_norm
+from transformer.model.experts import MixtureOfExperts
 from transformer.model.masks import Mask
 from transformer.sharding.rules import constrain
 
 Memory = Float[Array, "batch source_length d_model"]
-
-_ACTIVATIONS: dict[str, Sublayer] = {
-    "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "silu": jax.nn.silu,
-}
 
 
 class FeedForward(nnx.Module):
@@ -34,13 +28,14 @@ class FeedForward(nnx.Module):
         self.dropout = Dropout(config.activation_dropout, rngs=rngs)
         self.outer = Linear(config.d_ff, config.d_model, ("mlp", "embed"), **shared)
 
+    @jax.named_scope("feed_forward")
     def __call__(self, x: Activations) -> Activations:
-        activation = _ACTIVATIONS[self.config.activation]
+        activation = ACTIVATIONS[self.config.activation]
         if self.config.gated:  # Shazeer 2020: SwiGLU with silu, GEGLU with gelu.
             hidden = activation(self.inner.gate(x)) * self.inner.value(x)
         else:
             hidden = activation(self.inner(x))
-        return self.outer(constrain(self.dropout(hidden), "batch", None, "mlp"))
+        return self.outer(constrain(self.dropout(hidden), "batch", "length", "mlp"))
 
 
 class Residual(nnx.Module):
@@ -52,7 +47,7 @@ class Residual(nnx.Module):
         self.dropout = Dropout(config.dropout, rngs=rngs)
 
     def __call__(self, x: Activations, sublayer: Sublayer) -> Activations:
-        x = constrain(x, "batch", None, None)
+        x = constrain(x, "batch", "length", None)
         if self.is_pre_norm:
             return x + self.dropout(sublayer(self.norm(x)))
         return self.norm(x + self.dropout(sublayer(x)))
@@ -62,12 +57,12 @@ class EncoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.self_attention = MultiHeadAttention(config, "encoder", rngs=rngs)
         self.self_attention_residual = Residual(config, rngs=rngs)
-        self.feed_forward = FeedForward(config, rngs=rngs)
+        self.feed_forward = (MixtureOfExperts if config.experts else FeedForward)(config, rngs=rngs)
         self.feed_forward_residual = Residual(config, rngs=rngs)
 
     def __call__(self, x: Activations, mask: Mask) -> Activations:
         x = self.self_attention_residual(x, lambda h: self.self_attention(h, h, mask))
-        return self.feed_forward_residual(x, self.feed_forward)
+        return self.feed_forward_residual(x, _of_tokens(self.feed_forward, mask))
 
 
 class DecoderLayer(nnx.Module):
@@ -79,11 +74,16 @@ class DecoderLayer(nnx.Module):
         if config.has_encoder:
             self.cross_attention = MultiHeadAttention(config, "cross", rngs=rngs)
             self.cross_attention_residual = Residual(config, rngs=rngs)
-        self.feed_forward = FeedForward(config, rngs=rngs)
+        self.feed_forward = (MixtureOfExperts if config.experts else FeedForward)(config, rngs=rngs)
         self.feed_forward_residual = Residual(config, rngs=rngs)
 
     def __call__(self, x: Activations, mask: Mask, memory: Memory | None, memory_mask: Mask | None) -> Activations:
         x = self.self_attention_residual(x, lambda h: self.self_attention(h, h, mask))
         if memory is not None and memory_mask is not None:
             x = self.cross_attention_residual(x, lambda h: self.cross_attention(h, memory, memory_mask))
-        return self.feed_forward_residual(x, self.feed_forward)
+        return self.feed_forward_residual(x, _of_tokens(self.feed_forward, mask))
+
+
+def _of_tokens(feed_forward: Any, mask: Mask) -> Sublayer:
+    """Experts need the mask, to leave out the padding."""
+    return functools.partial(feed_forward, mask=mask) if isinstance(feed_forward, MixtureOfExperts) else feed_forward

@@ -22,6 +22,8 @@ class Mask(struct.PyTreeNode):
     bias: Float[Array, "batch heads queries keys"] | None = None
     # With prefix attention, the keys that a causal mask shows to earlier queries too.
     prefix: Bool[Array, "batch keys"] | None = None
+    # With a sliding window, a query sees only the keys that are fewer than so many positions away.
+    window: int = struct.field(pytree_node=False, default=0)
     cache: KVCache | None = struct.field(pytree_node=False, default=None)
 
     def dense(self) -> Bool[Array, "batch 1 queries keys"]:
@@ -31,6 +33,8 @@ class Mask(struct.PyTreeNode):
         if self.causal:
             is_past = self.key_positions[:, None, :] <= self.query_positions[:, :, None]
             allowed &= is_past if self.prefix is None else is_past | self.prefix[:, None, :]
+        if self.window:
+            allowed &= abs(self.query_positions[:, :, None] - self.key_positions[:, None, :]) < self.window
         if self.branches is not None:
             allowed &= self.branches
         return jnp.expand_dims(allowed, 1)

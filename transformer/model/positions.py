@@ -17,9 +17,9 @@ def sinusoids(positions: Int[Array, "*batch"], depth: int) -> Float[Array, "*bat
     return interleave(jnp.sin(phases), jnp.cos(phases))[..., :depth]
 
 
-def angles(positions: Int[Array, "*batch"], depth: int) -> Float[Array, "*batch pairs"]:
+def angles(positions: Int[Array, "*batch"], depth: int, base: float = 10000.0) -> Float[Array, "*batch pairs"]:
     two_i = np.arange(0, depth, 2)
-    return positions[..., None] * (10000.0 ** (-two_i / depth)).astype(np.float32)
+    return positions[..., None] * (base ** (-two_i / depth)).astype(np.float32)
 
 
 def interleave(even: Float[Array, "*batch pairs"], odd: Float[Array, "*batch pairs"]) -> Float[Array, "*batch depth"]:
@@ -42,10 +42,10 @@ FIXED_POSITIONS = {"sinusoidal": sinusoids, "concatenated": concatenated, "fairs
 
 
 def rotate(
-    x: Float[Array, "batch heads length depth"], positions: Int[Array, "batch length"]
+    x: Float[Array, "batch heads length depth"], positions: Int[Array, "batch length"], base: float = 10000.0
 ) -> Float[Array, "batch heads length depth"]:
     """Rotary positions (Su et al. 2021) turn each pair of dimensions, so that q · k depends only on their distance."""
-    turns = angles(positions, x.shape[-1])[:, None]
+    turns = angles(positions, x.shape[-1], base)[:, None]
     sin, cos = jnp.sin(turns), jnp.cos(turns)
     even, odd = x[..., 0::2], x[..., 1::2]
     return interleave(even * cos - odd * sin, even * sin + odd * cos).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Values that a researcher's modules sow, and how they are gathered over the layers."""
+"""Values that the experts or a researcher's modules sow, and how they are gathered over the layers."""
 
 import collections
 from collections.abc import Callable
@@ -11,10 +11,10 @@ from jaxtyping import Scalar
 
 from transformer.console import warn_once
 from transformer.errors import UserError
-from transformer.model.transformer import Transformer
 from transformer.plugins import describe
 
 T = TypeVar("T")
+Model = Any  # A Transformer, whose layers import this module.
 
 
 class AuxiliaryLoss(nnx.Intermediate):
@@ -30,9 +30,9 @@ class Sown(NamedTuple):
     metrics: dict[str, Scalar]
 
 
-def with_sown(function: Callable[[Transformer], T], model: Transformer) -> tuple[T, Sown]:
+def with_sown(function: Callable[[Model], T], model: Model) -> tuple[T, Sown]:
     """Calls the function, and gathers what the model sows meanwhile."""
-    if not model.config.plugins:  # The built-in modules sow nothing, and looking takes time.
+    if not _sows(model):
         return function(model), Sown({}, {})
     result, *states = capture(function, model, *_sowable_types())
     losses: dict[Any, list[Scalar]] = collections.defaultdict(list)
@@ -41,7 +41,9 @@ def with_sown(function: Callable[[Transformer], T], model: Transformer) -> tuple
     for (*path, name), variable in nnx.to_flat_state(nnx.merge_state(*states)):
         owner = type(modules[tuple(path)]).__name__
         if isinstance(variable, AuxiliaryLoss | Metric):
-            values = [_scalar(value, owner, name) for value in jax.tree.leaves(variable.get_value())]
+            is_stacked = getattr(modules.get(tuple(path[:1])), "is_scanned", False)  # Then it has one for each layer.
+            sown = jax.tree.leaves(variable.get_value())
+            values = sown if is_stacked else [_scalar(value, owner, name) for value in sown]
             (losses if isinstance(variable, AuxiliaryLoss) else metrics)[name] += values
         else:
             warn_once(
@@ -49,18 +51,18 @@ def with_sown(function: Callable[[Transformer], T], model: Transformer) -> tuple
                 "Sow a transformer.AuxiliaryLoss to train on it, or a transformer.Metric to log it."
             )
     return result, Sown(
-        {name: jnp.stack(values).sum() for name, values in losses.items()},
-        {name: jnp.stack(values).mean() for name, values in metrics.items()},
+        {name: jnp.hstack(values).sum() for name, values in losses.items()},
+        {name: jnp.hstack(values).mean() for name, values in metrics.items()},
     )
 
 
-def ignoring_sown(function: Callable[[Transformer], T], model: Transformer) -> T:
+def ignoring_sown(function: Callable[[Model], T], model: Model) -> T:
     """Outside a capture, Flax would warn, and keep each value in its module."""
-    return capture(function, model) if model.config.plugins else function(model)
+    return capture(function, model) if _sows(model) else function(model)
 
 
-def capture(function: Callable[[Transformer], T], model: Transformer, *kinds: type) -> Any:
-    def run(model: Transformer) -> T:
+def capture(function: Callable[[Model], T], model: Model, *kinds: type) -> Any:
+    def run(model: Model) -> T:
         # Flax 0.12.8 marks lists and dicts too, which breaks `remat` on the first and adds a key to the second.
         for _, node in nnx.iter_modules(model):
             if isinstance(node, nnx.List | nnx.Dict) and hasattr(node, "__captures__"):
@@ -68,6 +70,11 @@ def capture(function: Callable[[Transformer], T], model: Transformer, *kinds: ty
         return function(model)
 
     return nnx.capture(run, *kinds)(model)
+
+
+def _sows(model: Model) -> bool:
+    """Looking takes time."""
+    return bool(model.config.plugins or model.config.experts)
 
 
 def _sowable_types(kind: type[Any] = nnx.Variable) -> list[type]:

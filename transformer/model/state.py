@@ -20,6 +20,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from transformer.config.schema import Config, ModelConfig
 from transformer.errors import UserError
 from transformer.model.blocks import Dropout
+from transformer.model.experts import MixtureOfExperts
 from transformer.model.transformer import Transformer
 from transformer.sharding.rules import RULES, fitting_partition
 
@@ -151,6 +152,8 @@ class ModelDef:
 
         def trace() -> Arrays:
             graph, arrays = split(model := self.build())
+            if self.config.experts and not any(isinstance(one, MixtureOfExperts) for _, one in nnx.iter_modules(model)):
+                raise UserError("model.experts would have no effect. Use transformer.MixtureOfExperts in your layer.")
             if self.config.plugins:
                 graph = dataclasses.replace(graph, graphdef=None, constants=(), built_from=self)
             variables = nnx.to_flat_state(nnx.state(model, nnx.Variable))
@@ -165,6 +168,8 @@ class ModelDef:
         if len(axes) > array.ndim or not set(axes) <= {None, *RULES}:
             known = ", ".join(RULES)
             raise UserError(f"{name} has axes={axes}. Give it one for each dimension: None, or one of {known}.")
+        if len(split_alike := [axis for axis in axes if axis and RULES[axis] == ("tensor",)]) > 1:
+            raise UserError(f"{name} has the axes {split_alike}, which mesh.tensor would all split. Keep one of them.")
         sharding = NamedSharding(mesh, fitting_partition(axes, array.shape, mesh))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 

@@ -44,8 +44,9 @@ def _require_expressible(config: ModelConfig) -> None:
     obstacles = [f"{key}={value}" for key, value in config.plugins.items()]
     if config.attention == "additive":
         obstacles.append("model.attention=additive")
-    if config.prefix_attention:
-        obstacles.append("model.prefix_attention")
+    obstacles += [f"model.{key}" for key in ("prefix_attention", "window", "experts") if getattr(config, key)]
+    if not config.has_decoder:
+        obstacles.append("model.num_decoder_layers=0")
     if config.d_k != config.d_v:
         obstacles.append(f"model.d_k={config.d_k} with another model.d_v={config.d_v}")
     if config.qk_norm and config.has_encoder:
@@ -71,6 +72,7 @@ def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
         "rms_norm": config.norm_type == "rms",
         "activation": specs.Activation[_ACTIVATIONS[config.activation]],
         "ffn_glu": config.gated,
+        "rotary_base": config.rotary_base,
         "rotary_dim": config.d_k if config.positions == "rotary" else None,
         "relative_attention_bias": config.positions == "relative",
         "qk_norm": config.qk_norm,

@@ -41,7 +41,9 @@ def as_their_tokenizer(vocabulary: Tokenizer, config: Config) -> Any:
         ]
     )
     # A decoder-only model's prompt brings its own start, and a source ends.
-    template = [eos] * (not config.model.has_encoder) + ["$A"] + [eos] * (config.data.task != "causal_lm")
+    template = (
+        [eos] * (not config.model.has_encoder) + ["$A"] + [eos] * (config.data.task not in ("causal_lm", "prefix_lm"))
+    )
     pipeline.post_processor = processors.TemplateProcessing(template, special_tokens=[(eos, vocabulary.eos)])
     return library.PreTrainedTokenizerFast(
         tokenizer_object=pipeline,

@@ -57,6 +57,11 @@ class UnreadableCheckpoint(Exception):
     pass
 
 
+def model_identity(config: Config) -> dict[str, Any]:
+    """The keys that must be as they were when the weights were trained."""
+    return {key: value for key, value in config.flat().items() if key.startswith("model.") and key not in _TUNABLE}
+
+
 def best_of(saved: Iterable[Progress]) -> Progress | None:
     validated = [
         (progress.valid_loss, progress.step, progress) for progress in saved if progress.valid_loss is not None
@@ -69,10 +74,7 @@ class Checkpoints:
 
     def __init__(self, workdir: Workdir, config: Config, tokenizer: Tokenizer) -> None:
         self.workdir = workdir
-        self.identity = {
-            key: value for key, value in config.flat().items() if key.startswith("model.") and key not in _TUNABLE
-        }
-        self.identity["the vocabulary's SHA-256"] = tokenizer.sha256
+        self.identity = model_identity(config) | {"the vocabulary's SHA-256": tokenizer.sha256}
 
     def saved(self) -> list[Progress]:
         """Those whose record is whole, oldest first."""

@@ -51,7 +51,7 @@ def _as_it_was_stated(saved: Config) -> ConfigDict:
     """Values that follow from others are unset again, so that a change to `train.steps` also moves the schedule."""
     config, values = blank_config(), saved.flat()
     override(config, values)
-    for key in _WORKED_OUT + ("data.task",) * (saved.data.task == "causal_lm"):
+    for key in _WORKED_OUT + ("data.task",) * saved.data.is_running_text:
         override(config, {key: 0 if key == "model.max_positions" else None})
         try:
             follows = resolve(config).flat()[key] == values[key]

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from transformer.corpora.languages import is_language
+from transformer.data.prepare_text import HASH_PREFIX
 
 FORMAT_VERSION = 3
 
@@ -21,13 +22,14 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "feed_forward_bias": True, "attention_bias": False, "qk_norm": False, "qkv_gain": 1.0, "tie": "all",
         "scale_embeddings": True, "embedding_norm": False, "scale_output": False, "output_bias": False,
         "lora_rank": 0, "prefix_attention": False,
-        "activation_dropout": 0.0, "output_dropout": 0.0,
+        "activation_dropout": 0.0, "output_dropout": 0.0, "rotary_base": 10000.0, "experts": 0,
+        "experts_per_token": 2, "balance_weight": 0.01, "window": 0, "scan": "auto",
     },
     "data": {
         "synthetic": "", "directions": "", "temperature": 1.0, "source_prefix": "", "target_max_length": 0,
         "truncate": False, "bpe_dropout": 0.0, "case_noise": 0.0, "copy_noise": 0.0, "transform": "",
         "noise_variants": 4, "options": {}, "source_template": "", "target_template": "", "vocabulary_type": "bpe",
-        "add_pieces": 0, "new_tokens": 0,
+        "add_pieces": 0, "new_tokens": 0, "text": "",
     },
     "train": {
         "fused_attention": False, "fused_loss": True, "r_drop": 0.0, "teacher": "", "teacher_weight": 1.0,
@@ -36,6 +38,9 @@ _ABSENT: dict[str, dict[str, Any]] = {
     },
     "optimizer": {
         "options": {},
+    },
+    "mesh": {
+        "expert": 1, "sequence": 1,
     },
     "decode": {
         "stopping": "exact", "min_tokens": 0, "max_tokens": 0, "no_repeat_ngram": 0, "force_first": True,
@@ -48,6 +53,8 @@ def config_values(saved: dict[str, Any]) -> dict[str, Any]:
     """The content of config.json."""
     values = saved | {group: absent | saved.get(group, {}) for group, absent in _ABSENT.items()}
     values["data"].setdefault("task", "causal_lm" if values["model"].get("num_encoder_layers") == 0 else "seq2seq")
+    is_of_lines = values["data"]["task"] == "causal_lm" and values["data"].get("train")  # An import has no corpus.
+    values["data"].setdefault("documents", "line" if is_of_lines else "file")
     values["decode"].setdefault("split_sentences", _translates_sentences(values["model"], values["data"]))
     return values
 
@@ -66,6 +73,11 @@ def checkpoint_record(saved: dict[str, Any], provenance: Any) -> dict[str, Any]:
     identity = {f"model.{key}": value for key, value in _ABSENT["model"].items()} | saved["identity"]
     hashes = saved["data"] if "data" in saved else next((start["data"] for start in provenance()), None)
     return saved | {"identity": identity, "data": hashes}
+
+
+def has_comparable_hashes(is_running_text: bool, hashes: dict[str, str]) -> bool:
+    """A language model's were once of its lines as examples, less the long ones, which nothing makes now."""
+    return not is_running_text or hashes["train"].startswith(HASH_PREFIX)
 
 
 def stored_names(record: dict[str, Any], item: str, names: Iterable[str]) -> dict[str, str]:

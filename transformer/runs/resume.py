@@ -7,6 +7,7 @@ from typing import Any
 from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.errors import UserError
+from transformer.runs import migrations
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.new_rows import is_or_extends
 from transformer.runs.workdir import Workdir
@@ -56,7 +57,7 @@ def require_same_data(saved: Config, hashes: dict[str, str], workdir: Workdir) -
             f"{workdir.provenance_file} is missing, so nothing shows that the data is what the run was trained with. "
             f"Restore it, or {_from_its_weights(workdir)}."
         )
-    for split in ("valid", "train"):
+    for split in ("valid", "train") if migrations.has_comparable_hashes(saved.data.is_running_text, old) else ():
         if old.get(split) != hashes.get(split):
             keys = ["root", "train", "valid", "test"]
             keys += [key for key in ("synthetic", "transform") if getattr(saved.data, key)]

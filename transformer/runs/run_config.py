@@ -8,12 +8,12 @@ from ml_collections import ConfigDict
 from transformer import imports, plugins
 from transformer.config import fields
 from transformer.config.loading import override
-from transformer.config.resolving import UNTIL_FITTED, resolve
-from transformer.config.schema import Config
+from transformer.config.resolving import ABOUT_SOURCES, UNTIL_FITTED, resolve
+from transformer.config.schema import RUNNING_TEXT, Config, DataConfig
 from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
-from transformer.runs.checkpoints import finished_steps
+from transformer.runs.checkpoints import finished_steps, model_identity
 from transformer.runs.new_rows import is_or_extends
 from transformer.runs.teacher_copies import with_kept_teachers
 from transformer.runs.teachers import teachers_of
@@ -30,8 +30,10 @@ def settle(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
     config = resolve(_inherit(asked, workdir if saved_steps else None, trust_code))
     if not saved_steps:
         _require_given_vocabulary(config)
-        if config.model.encoder_layer and not config.model.has_encoder:
-            raise UserError("This model has no encoder, so model.encoder_layer would not be used. Set it to ''.")
+        _require_parents_model(config)
+        for stack in ("encoder", "decoder"):
+            if getattr(config.model, f"{stack}_layer") and not getattr(config.model, f"has_{stack}"):
+                raise UserError(f"This model has no {stack}, so model.{stack}_layer would not be used. Set it to ''.")
     if workdir and saved_steps:
         config = with_kept_teachers(config, workdir)
     for reference in config.plugins:
@@ -56,9 +58,10 @@ def given_tokenizer(config: Config) -> Tokenizer | None:
 
 
 def keeps_parents_length(config: Any) -> bool:
-    """It does if that has sized a learned table, if it is meant to cut the text, or if the run only scores."""
+    """It does if that has sized a learned table, if it cuts the text, or if the run only scores."""
     has_sized_a_table = config.model.positions == "learned" and not config.model.max_positions
-    return bool(config.train.init_from and (has_sized_a_table or config.data.truncate or not config.train.steps))
+    cuts = config.data.truncate or str(config.data.task).lower() in RUNNING_TEXT
+    return bool(config.train.init_from and (has_sized_a_table or cuts or not config.train.steps))
 
 
 def _require_given_vocabulary(config: Config) -> None:
@@ -82,6 +85,16 @@ def _require_given_vocabulary(config: Config) -> None:
         )
 
 
+def _require_parents_model(config: Config) -> None:
+    if config.train.init_from:
+        parent = workdir_and_checkpoint(config.train.init_from)[0]
+        there, here = model_identity(parent.read_config()), model_identity(config)
+        if different := [
+            f"{key} is {there[key]} there and {here[key]} here" for key in here if there[key] != here[key]
+        ]:
+            raise UserError(f"The checkpoint of {parent} belongs to another model: {'; '.join(different[:3])}.")
+
+
 def _as_fitted(asked: ConfigDict, saved: Config) -> ConfigDict:
     """A run that has begun keeps the values that were fitted to its data."""
     config, values = copy.deepcopy(asked), saved.flat()
@@ -102,6 +115,17 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     code.require_trust(source, [saved.model.plugins[key] for key in unset if key in saved.model.plugins], trust_code)
     values = saved.flat()
     values |= {} if begun else {"data.vocab_size": source.read_tokenizer().size}
+    if str(config.data.get("task")).lower() in RUNNING_TEXT and saved.translates:
+        usual = fields.defaults(DataConfig)
+        values |= {f"data.{key}": usual[key] for key in (*ABOUT_SOURCES, "target_template", "truncate")}
+        values["data.target_language"] = saved.data.source_language
+    is_on_text = not (config.data.get("source_language") or config.data.get("directions"))
+    if config.data.get("task") is None and saved.data.is_running_text and is_on_text:
+        config.data.task = saved.data.task
+    if config.data.get("task") == saved.data.task and saved.data.is_running_text:
+        config.data.options = saved.data.options | ConfigDict(config.data.options).to_dict()
+    if saved.data.is_running_text and not is_on_text:
+        values |= {"data.text": "", "decode.strategy": "beam"}
     for group, name in (key.split(".") for key in unset):
         config[group][name] = values[f"{group}.{name}"]
     if config.model.positions == "learned":  # The table has the parent's rows.

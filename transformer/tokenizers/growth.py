@@ -19,6 +19,7 @@ class Growth(NamedTuple):
     merges: Sequence[Merge] = ()
     keeps_spaces: bool = False  # Before punctuation, where a published tokenizer's decoding deletes them.
     languages: Sequence[str] = ()
+    sentinels: Sequence[str] = ()
 
     @property
     def pieces(self) -> list[str]:

@@ -70,6 +70,9 @@ class HuggingFaceTokenizer(Tokenizer):
     def named_tokens(self) -> Mapping[str, int]:
         return {self._library.pieces[token]: token for token in self._library.of_the_frame}
 
+    def has(self, piece: str) -> bool:
+        return self._library.ids.get(piece, self.size) < self.size
+
     def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
         unspelt = [
             text for text, ids in zip(texts, self.encode_all(texts, side), strict=True) if self.count_unknown(ids)
@@ -107,7 +110,7 @@ class HuggingFaceTokenizer(Tokenizer):
         moving = sorted(names.values(), key=old.index) if hasattr(self._library.tokenizer, "encoder_size") else []
         moving = [piece for piece in moving if piece in self._library.tokenizer.lang_token_to_id]
         bare = {Path(name).name: content for name, content in self.files.items()}
-        files, ids = grown_files(bare, old, growth, list(tags.values()), moving)
+        files, ids = grown_files(bare, old, growth, [*tags.values(), *growth.sentinels], moving)
         languages = {code: ids[piece] for code, piece in (names | tags).items()}
         never = [*self.never_written, *(old.index(piece) for piece in moving)]
         framing = self._framing | {"size": len(ids), "languages": languages, "never_written": never}

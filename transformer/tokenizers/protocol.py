@@ -1,6 +1,7 @@
 """What the rest of the package asks of a tokenizer."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -14,6 +15,7 @@ from transformer.tokenizers.growth import Growth
 
 Side = Literal["source", "target"]
 SYNTHETIC_TAG = "<synthetic>"
+SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))  # As T5 names them.
 
 
 def language_tag(language: str) -> str:
@@ -56,7 +58,7 @@ class Tokenizer(Protocol):
     spells_everything: bool  # In bytes, at worst.
     framing: tuple[str, str] = ("", "")
     joints: Mapping[Side, Sequence[str]] = MappingProxyType({})  # The literal text of a template that joins columns.
-    is_causal_lm: bool = False
+    runs_on: bool = False  # A language model's prompt runs on into its text, with no token between.
     tags: tuple[str, ...] = ()  # They go before each source.
     languages: Mapping[str, int] = MappingProxyType({})  # The token of each, if the model must be told.
     codes: Mapping[str, str] = MappingProxyType({})  # Its names for the source's and the target's, if it is told them.
@@ -69,9 +71,20 @@ class Tokenizer(Protocol):
         directed.framing = framing_of(data)
         joining = "" if templates.is_frame(data.source_template or "{source}") else data.source_template
         directed.joints = {"source": _literals(joining, data), "target": _literals(data.target_template, data)}
-        directed.is_causal_lm = data.task == "causal_lm"
+        directed.runs_on = data.task in ("causal_lm", "prefix_lm")
         directed.tags = (language_tag(data.target_language),) if data.directions and not self.languages else ()
         return directed
+
+    @functools.cached_property
+    def sentinels(self) -> list[int]:
+        """They stand for the spans that span corruption takes out. A vocabulary has all or none."""
+        return self.ids(SENTINELS) if all(map(self.has, SENTINELS)) else []
+
+    @property
+    def mask(self) -> int:
+        return self.sentinels[0]
+
+    def has(self, piece: str) -> bool: ...
 
     def merge_scores(self) -> dict[str, float]:
         raise UserError("data.bpe_dropout needs a SentencePiece vocabulary of type bpe, such as `train` learns.")
@@ -181,6 +194,6 @@ class Tokenizer(Protocol):
         return " and ".join(filter(None, around))
 
     def _around_source(self) -> SpecialTokens:
-        """A language model's prompt runs on into its text. Any other source must end, even if it is GPT-2's."""
+        """Any source but a language model's prompt must end, even if it is GPT-2's."""
         before, after = self.special_tokens["source"]
-        return SpecialTokens() if self.is_causal_lm else SpecialTokens(before, after or (self.eos,))
+        return SpecialTokens() if self.runs_on else SpecialTokens(before, after or (self.eos,))

@@ -113,7 +113,12 @@ class SentencePieceTokenizer(Tokenizer):
         return [target for target in targets if self.ids([language_tag(target)]) == [self.unknown]]
 
     def grown(self, growth: Growth) -> "SentencePieceTokenizer":
-        return SentencePieceTokenizer(grown_model(self.files[FILE], growth, list(map(language_tag, growth.languages))))
+        return SentencePieceTokenizer(
+            grown_model(self.files[FILE], growth, [*map(language_tag, growth.languages), *growth.sentinels])
+        )
+
+    def has(self, piece: str) -> bool:
+        return self._pieces.piece_to_id(piece) != self.unknown
 
     def merge_scores(self) -> dict[str, float]:
         """Of the pieces of text. The higher, the sooner it is merged."""
@@ -126,7 +131,7 @@ class SentencePieceTokenizer(Tokenizer):
         return [token] if (token := self._pieces.piece_to_id(tag)) != self.unknown else super().tag_ids(tag)
 
     def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]:
-        encoded = self._pieces.encode(list(texts), num_threads=os.cpu_count() if len(texts) > 256 else 1)
+        encoded = self._pieces.encode(list(texts), num_threads=_cores() if sum(map(len, texts)) > 20_000 else 1)
         pairs = zip(texts, encoded, strict=True)
         return [self._encode_with_space_mark(text) if _SPACE_MARK in text else ids for text, ids in pairs]
 
@@ -159,3 +164,7 @@ class SentencePieceTokenizer(Tokenizer):
         originals = iter(re.findall(f"[\0{_SPACE_MARK}]", text))
         ids = self._pieces.encode(text.replace(_SPACE_MARK, "\0"))
         return [new for old in ids for new in (mark if old == null and next(originals) == _SPACE_MARK else [old])]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,8 +12,10 @@ from jaxtyping import Array
 from transformer.config.schema import Config
 from transformer.data.batch import Batch, RowLengths, Sequences
 from transformer.data.loader import Loader
-from transformer.sharding.mesh import batch_shards
-from transformer.sharding.rules import partition
+from transformer.data.text_loader import TextLoader
+from transformer.sharding.rules import partition, shards
+
+AnyLoader = Loader | TextLoader
 
 
 class BatchLayout:
@@ -23,10 +25,10 @@ class BatchLayout:
     """
 
     def __init__(self, config: Config, mesh: Mesh, teachers: Sequence[RowLengths], fields: Sequence[str]) -> None:
-        microbatches, shards = config.train.microbatches, batch_shards(mesh)
-        rows = -(-config.rows // (microbatches * shards)) * shards
+        microbatches, devices = config.train.microbatches, shards("batch", mesh)
+        rows = -(-config.rows // (microbatches * devices)) * devices
         self.shape, self.empty_rows = (microbatches, rows), microbatches * rows - config.rows
-        self._rows, self._sharding = config.rows, NamedSharding(mesh, partition([None, "batch"]))
+        self._rows, self._sharding = config.rows, NamedSharding(mesh, partition([None, "batch"], mesh))
 
         def abstract(source_length: int, length: int) -> Batch:
             def array(length: int, dtype: Any) -> Any:
@@ -43,7 +45,7 @@ class BatchLayout:
         """Where it starts in the global batch."""
         return microbatch * self._rows // self.shape[0]
 
-    def load(self, loader: Loader, step: int) -> tuple[Batch, ...]:
+    def load(self, loader: AnyLoader, step: int) -> tuple[Batch, ...]:
         """The model's batch, and each teacher's. It reads only the rows that this process's devices hold."""
         microbatches, places = np.arange(self.shape[0])[:, None], np.arange(self.shape[1])
         indices = self._sharding.addressable_devices_indices_map(self.shape).values()

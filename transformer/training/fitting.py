@@ -19,7 +19,7 @@ from transformer.runs.run_config import given_tokenizer, keeps_parents_length, s
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.tokenizers.protocol import Tokenizer, framing_of
-from transformer.training.inputs import new_tokenizer
+from transformer.training.inputs import new_tokenizer, open_splits
 
 _KEPT_SHARE = 0.99
 _SINGLE_SENTENCES = 0.75  # A model that has seen this share of them, or more, tends to stop after one.
@@ -38,12 +38,12 @@ def fitted(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
 
 
 def _values(asked: ConfigDict, config: Config) -> dict[str, Any]:
-    data, splits, given = config.data, Splits(config.data), given_tokenizer(config)
+    data, splits, given = config.data, open_splits(config.data), given_tokenizer(config)
     tokenizer = new_tokenizer(config, splits).directed(data)
     values: dict[str, Any] = {"data.new_tokens": tokenizer.size - given.size if given else 0}
     if given and tokenizer.size > given.size:
         log.info(_describe_growth(given, tokenizer))
-    if config.train.init_from and not config.train.steps:
+    if not isinstance(splits, Splits) or (config.train.init_from and not config.train.steps):
         return values
 
     fits_length = asked.get("data.max_length") is None and not keeps_parents_length(config)

@@ -4,11 +4,14 @@ from typing import Any
 
 import jax
 
-from transformer.config.schema import Config
+from transformer.config.schema import Config, DataConfig
+from transformer.data.document_splits import DocumentSplits
 from transformer.data.grow_tokenizer import grow_tokenizer
 from transformer.data.prepare import PreparedData, advising_on_pairs, named_vocabulary, prepare
+from transformer.data.prepare_text import PreparedText, prepare_text
+from transformer.data.shards import ALONE, Share
 from transformer.data.splits import Splits
-from transformer.data.train_tokenizer import train_tokenizer
+from transformer.data.train_tokenizer import AnySplits, train_tokenizer
 from transformer.errors import UserError
 from transformer.runs import resume
 from transformer.runs.checkpoints import finished_steps
@@ -21,15 +24,24 @@ from transformer.tokenizers.huggingface import HuggingFaceTokenizer
 from transformer.tokenizers.protocol import Tokenizer
 from transformer.tokenizers.sentencepiece import FILE, SentencePieceTokenizer
 
+Prepared = PreparedData | PreparedText
 
-def prepared(config: Config, tokenizer: Tokenizer | None = None) -> PreparedData:
+
+def open_splits(config: DataConfig) -> AnySplits:
+    return DocumentSplits(config) if config.is_running_text else Splits(config)
+
+
+def prepared(config: Config, tokenizer: Tokenizer | None = None, share: Share = ALONE) -> Prepared:
     """With the sources as each teacher frames them."""
     with advising_on_pairs(config):
-        tokenizer = tokenizer or new_tokenizer(config, Splits(config.data))
-    return prepare(config, tokenizer, [one.config.data for one in teachers_of(config)])
+        splits = open_splits(config.data)
+        tokenizer = tokenizer or new_tokenizer(config, splits)
+    if isinstance(splits, DocumentSplits):
+        return prepare_text(splits, tokenizer, share)
+    return prepare(config, tokenizer, [one.config.data for one in teachers_of(config)], splits)
 
 
-def new_tokenizer(config: Config, splits: Splits) -> Tokenizer:
+def new_tokenizer(config: Config, splits: AnySplits) -> Tokenizer:
     """Of a run that has not begun. One of no steps could not train new tokens, so it gets none unasked."""
     if (given := given_tokenizer(config)) is None:
         return train_tokenizer(splits)
@@ -38,19 +50,28 @@ def new_tokenizer(config: Config, splits: Splits) -> Tokenizer:
     return grow_tokenizer(given, splits) if config.train.steps or config.data.add_pieces else given
 
 
-def training_data(config: Config, workdir: Workdir) -> PreparedData:
-    """The leader prepares first. The others take its vocabulary, and find its cache if they share it."""
-    data = _checked_data(config, workdir) if processes.is_leader() else None
-    if jax.process_count() > 1:
-        files = processes.gather(data and {name: content.hex() for name, content in data.tokenizer.files.items()})[0]
-        data = data or prepared(config, _tokenizer_of(files))
-    assert data is not None
+def training_data(config: Config, workdir: Workdir | None = None) -> Prepared:
+    """The leader settles the vocabulary. It prepares pairs first, and all share the work on running text."""
+    begun = workdir if workdir and finished_steps(workdir) else None
+    tokenizer = begun and _kept_tokenizer(config, begun)
+    if jax.process_count() == 1:
+        data = prepared(config, tokenizer)
+    else:
+        first = prepared(config, tokenizer) if processes.is_leader() and not config.data.is_running_text else None
+        if processes.is_leader():
+            tokenizer = first.tokenizer if first else tokenizer or new_tokenizer(config, open_splits(config.data))
+        files = tokenizer.files if tokenizer and processes.is_leader() else {}
+        tokenizer = _tokenizer_of(processes.gather({name: content.hex() for name, content in files.items()})[0])
+        share = Share(jax.process_index(), jax.process_count(), processes.wait_for_all)
+        data = first or prepared(config, tokenizer, share)
     if any(hashes != data.hashes for hashes in processes.gather(data.hashes)):
         raise UserError("The processes of this job read different data. Give them all the same files.")
+    if begun:
+        resume.require_same_data(begun.read_config(), data.hashes, begun)
     return data
 
 
-def input_hashes(config: Config, workdir: Workdir, data: PreparedData) -> dict[str, str]:
+def input_hashes(config: Config, workdir: Workdir, data: Prepared) -> dict[str, str]:
     """Of all that the run learns from: its text and its teachers, which must suit it and stay the same."""
     teachers = teachers_of(config)
     for teacher in teachers:
@@ -66,12 +87,8 @@ def _tokenizer_of(in_hex: Any) -> Tokenizer:
     return SentencePieceTokenizer(files[FILE]) if FILE in files else HuggingFaceTokenizer(files)
 
 
-def _checked_data(config: Config, workdir: Workdir) -> PreparedData:
-    if not finished_steps(workdir):
-        return prepared(config)
-    saved, tokenizer = workdir.read_config(), workdir.read_tokenizer()
-    if config.data.vocabulary != saved.data.vocabulary:
+def _kept_tokenizer(config: Config, workdir: Workdir) -> Tokenizer:
+    tokenizer = workdir.read_tokenizer()
+    if config.data.vocabulary != workdir.read_config().data.vocabulary:
         resume.require_same_vocabulary(tokenizer, named_vocabulary(config.data), workdir)
-    data = prepared(config, tokenizer)
-    resume.require_same_data(saved, data.hashes, workdir)
-    return data
+    return tokenizer

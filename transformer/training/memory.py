@@ -69,9 +69,12 @@ def out_of_memory(config: Config) -> UserError:
 
 
 def advice(config: Config) -> str:
-    same_result = "raise train.microbatches" + ("" if config.train.remat else ", set train.remat=true")
+    """More microbatches help only while a device has several rows."""
+    ways = ["raise train.microbatches"] * (config.rows > config.train.microbatches * jax.device_count())
+    ways += ["set train.remat=true"] * (config.train.remat is not True)
     sentences = [
-        f"For the same result in less memory, {same_result}, or with several devices raise mesh.fsdp.",
+        f"For the same result in less memory, {', or '.join([*ways, 'with several devices raise mesh.fsdp'])}.",
+        "`plan` finds such settings.",
         "Or lower train.batch_tokens, data.row_length and data.max_length, or the model's size.",
     ]
     if config.model.attention == "additive":

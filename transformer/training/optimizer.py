@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 from transformer import plugins
 from transformer.config.schema import OptimizerConfig
 from transformer.errors import UserError, suggest
+from transformer.model.stacked import own_dimensions
 from transformer.model.state import Arrays
 
 _MUON_UPDATE_RMS = 0.2  # About Adam's, so that one learning rate and weight decay serve both (Liu et al. 2025).
@@ -65,22 +66,26 @@ def _own(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTra
 
 def _muon() -> optax.GradientTransformation:
     def rescale(update: Array, _: object) -> Array:
-        return update * (_MUON_UPDATE_RMS * math.sqrt(max(update.shape)))
+        return update * (_MUON_UPDATE_RMS * math.sqrt(max(update.shape[-2:])))
 
     def matrices(updates: Arrays) -> Arrays:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), updates)
 
     orthogonalise = optax.contrib.scale_by_muon(weight_dimension_numbers=matrices)
     return optax.chain(orthogonalise, optax.stateless_with_tree_map(rescale))
 
 
 def _muon_or_adam(parameters: Arrays) -> dict[str, str]:
-    """Muon is for linear maps. Embeddings, tables and vectors keep Adam."""
-    return {name: "muon" if name.endswith(".kernel") and p.ndim == 2 else "adam" for name, p in parameters.items()}
+    """Muon is for linear maps, each layer's and each expert's by itself. Embeddings, tables and vectors keep Adam."""
+
+    def is_map(name: str) -> bool:
+        return name.endswith(".kernel") and (own_dimensions(name, parameters[name]) == 2 or ".experts." in name)
+
+    return {name: "muon" if is_map(name) else "adam" for name in parameters}
 
 
 def _is_matrix(parameters: Arrays) -> dict[str, bool]:
-    return {name: array.ndim > 1 for name, array in parameters.items()}
+    return {name: own_dimensions(name, array) > 1 for name, array in parameters.items()}
 
 
 def make_schedule(config: OptimizerConfig) -> optax.Schedule:

@@ -8,17 +8,17 @@ import jax
 from transformer.config.metrics import TITLES
 from transformer.config.schema import Config
 from transformer.console import is_interactive, log, progress_bar
-from transformer.data.loader import Loader
 from transformer.runs.metrics import MetricsWriter
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
+from transformer.training.batches import AnyLoader
 from transformer.training.callbacks import Callbacks
 from transformer.training.step import TrainStep
 
 _MANY_EPOCHS = 200
 
 
-def introduce(step: TrainStep, loader: Loader, resumed_step: int) -> None:
+def introduce(step: TrainStep, loader: AnyLoader, resumed_step: int) -> None:
     config = step.config
     if config.data.train.startswith("toy:"):
         log.info("This corpus is a toy, generated from a small grammar. Its scores say nothing about real translation.")
@@ -38,16 +38,19 @@ def _describe_model(step: TrainStep) -> None:
         log.info(f"{trained:,} of them are trained, or {trained / (trained + frozen):.1%}.")
     if frozen and not step.config.train.init_from:
         log.warning("The frozen weights stay random. To adapt a trained run, name it in train.init_from.")
+    if step.scans:
+        log.info("One layer is compiled for all. model.scan=false turns that off.")
     if step.fused_kernel:
         log.info(f"Attention uses the {step.fused_kernel.__name__} kernel. train.fused_attention=false turns it off.")
 
 
-def _describe_batches(step: TrainStep, loader: Loader) -> None:
+def _describe_batches(step: TrainStep, loader: AnyLoader) -> None:
     config, empty_rows = step.config, step.batches.empty_rows
     epochs = config.train.steps * config.rows / loader.rows_per_epoch
+    where = " in the decoder" * config.model.has_decoder
     lengths = " and ".join(map(str, dict.fromkeys(filter(None, config.row_lengths))))
     log.info(
-        f"A step has {config.rows:,} rows of {lengths}, {loader.fill[1]:.0%} full in the decoder. "
+        f"A step has {config.rows:,} rows of {lengths}, {loader.fill[1]:.0%} full{where}. "
         f"{config.train.steps:,} steps make {epochs:,.1f} epochs."
     )
     if epochs > _MANY_EPOCHS:
@@ -114,6 +117,8 @@ class Reporter:
             scores = {name: validation.get(f"valid_{name}{ending}") for name in names if name != "loss"}
             shown = "".join(f", {TITLES.get(name, name)} {x:.2f}" for name, x in scores.items() if x is not None)
             loss, perplexity = validation[f"valid_loss{ending}"], validation[f"valid_perplexity{ending}"]
+            if (bits := validation.get(f"valid_bits_per_byte{ending}")) is not None:
+                shown += f", {bits:.3f} bits per byte"
             label = f"  {ending[1:]}:" if ending else f"step {step}: validation"
             log.info(f"{label} loss {loss:.3f}, perplexity {perplexity:.2f}{shown}")
 

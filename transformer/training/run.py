@@ -11,8 +11,7 @@ from ml_collections import ConfigDict
 from transformer import storage
 from transformer.config.schema import Config
 from transformer.console import log
-from transformer.data.loader import Loader, prefetch
-from transformer.data.prepare import PreparedData
+from transformer.data.loader import prefetch
 from transformer.errors import RunError, UserError
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import require_scorable, scorers_of
@@ -34,9 +33,10 @@ from transformer.sharding import processes
 from transformer.sharding.mesh import make_mesh
 from transformer.storage import Location
 from transformer.training import flops, memory
+from transformer.training.batches import AnyLoader
 from transformer.training.callbacks import Callbacks
 from transformer.training.fitting import fitted
-from transformer.training.inputs import input_hashes, training_data
+from transformer.training.inputs import Prepared, input_hashes, training_data
 from transformer.training.loop import Loop, Update, is_finished
 from transformer.training.profiling import Profiled
 from transformer.training.reporting import Reporter, introduce
@@ -59,7 +59,7 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
         raise UserError("This job has several hosts. Pass --distributed, or call jax.distributed.initialize() first.")
     folder = Workdir(workdir)
     settled = settle(config, folder, trust_code)
-    mesh = make_mesh(settled.mesh, settled.model)
+    mesh = make_mesh(settled)
     # These two refuse a wrong one before any work.
     Callbacks(settled, folder)
     scorers_of(settled.train.all_metrics, settled.data.target_language)
@@ -80,7 +80,7 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
 class _Run:
     """The part of training that holds the state on the devices."""
 
-    def __init__(self, step: TrainStep, data: PreparedData, checkpoints: CheckpointWriter) -> None:
+    def __init__(self, step: TrainStep, data: Prepared, checkpoints: CheckpointWriter) -> None:
         self._step, self._data, self._checkpoints = step, data, checkpoints
         self._config, self._workdir = step.config, checkpoints.workdir
         self._code = code.source_of(step.config.plugins)
@@ -102,7 +102,7 @@ class _Run:
             self._checkpoints.save(progress._replace(is_scheduled=True), layout.items(state))
             return progress
 
-        loader = Loader.of(data.variants, config, self._step.teacher_rows)
+        loader = data.loader(config, self._step.teacher_rows)
         introduce(self._step, loader, progress.step)
         update = memory.compile_if_it_fits(self._step)
         state = self._first_state(saved, inherited)
@@ -123,24 +123,18 @@ class _Run:
             weights.append(jax.device_put(unsaved | loaded, shardings))
         return state._replace(teachers=tuple(weights))
 
-    def _loop(self, update: Update, state: TrainState, progress: Progress, loader: Loader) -> Progress:
+    def _loop(self, update: Update, state: TrainState, progress: Progress, loader: AnyLoader) -> Progress:
         train, step, closing = self._config.train, self._step, contextlib.closing
         with contextlib.ExitStack() as stack:
             if train.profile_steps and processes.is_leader():
                 update = stack.enter_context(closing(Profiled(update, train.profile_steps, self._workdir)))
             numbers = range(progress.step + 1, train.steps + 1)
             batches = stack.enter_context(closing(prefetch(functools.partial(step.batches.load, loader), numbers)))
-            reporter = Reporter(self._config, self._workdir, progress.step, self._peak_speed())
+            peak = flops.peak_speed(step)  # The reporter counts target tokens, and a prompt's are work too.
+            reporter = Reporter(self._config, self._workdir, progress.step, peak and peak * loader.target_share)
             stack.enter_context(closing(reporter))
             validate = Validator(self._config, self._data) if "valid" in self._data.held_out else None
             return Loop(train, step.state, validate, self._checkpoints, reporter).run(update, state, progress, batches)
-
-    def _peak_speed(self) -> float | None:
-        """In target tokens a second. A prompt's tokens are work too."""
-        peak, examples = flops.peak_speed(self._step), self._data.variants[0].examples
-        return peak and peak * float(
-            examples.lengths[:, 1].sum() / examples.lengths_in(self._config.model.has_encoder)[:, 1].sum()
-        )
 
     def _record_start(self, progress: Progress) -> None:
         workdir, step = self._workdir, self._step

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.model.lora import is_lora
+from transformer.model.stacked import stack_name, stacked, unstacked
 from transformer.model.state import Arrays, ModelDef
 from transformer.runs.new_rows import is_by_token
 
@@ -29,7 +30,8 @@ class TrainState(NamedTuple):
 
     @property
     def parameters(self) -> Arrays:
-        return self.trained | self.frozen
+        """With the layers apart."""
+        return unstacked(self.trained | self.frozen)
 
 
 class StateLayout:
@@ -40,15 +42,18 @@ class StateLayout:
         optimizer: optax.GradientTransformation,
         teachers: Sequence[ModelDef],
         mesh: Mesh,
+        scans: bool,
     ) -> None:
         self._config, self._model_def, self._optimizer, self._mesh = config, model_def, optimizer, mesh
         parameters = model_def.abstract_parameters(mesh)
-        self._parameter_names = list(parameters)
-        chosen = _trained_names(config, self._parameter_names)
+        chosen = _trained_names(config, list(parameters))
         is_grown = bool(config.data.new_tokens)
         self._grown_names = [name for name in parameters if is_grown and is_by_token(name) and name not in chosen]
-        self._trained_names = [*chosen, *self._grown_names]
+        self._trained_names = {*chosen, *self._grown_names}
+        self._frozen_names = parameters.keys() - self._trained_names
+        self._stacks = self._stackable() if scans else set()
         self._weights = parameters | model_def.abstract_buffers(mesh)
+        self._held = stacked(self._weights, self._stacks)
         of_teachers = tuple(one.abstract_parameters(mesh) | one.abstract_buffers(mesh) for one in teachers)
         own = jax.tree.map_with_path(self._placed, jax.eval_shape(self._around, self._weights))
         self._own_shardings = jax.tree.map(lambda array: array.sharding, own)
@@ -67,7 +72,8 @@ class StateLayout:
             made = jax.device_put(make_missing(), missing)
         elif missing:
             made = jax.jit(make_missing, out_shardings=missing)()
-        return jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=0)(inherited | made)
+        donated = () if self._stacks else 0
+        return jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=donated)(inherited | made)
 
     def without_frozen_rows(self, arrays: Any) -> Arrays:
         """Of gradients or updates. A frozen table still trains the rows that its vocabulary has gained."""
@@ -89,11 +95,12 @@ class StateLayout:
     def items(self, state: TrainState) -> dict[str, Arrays]:
         """What a checkpoint holds: flat dictionaries of arrays."""
         optimizer = {_name(path): _stored(leaf) for path, leaf in jax.tree.leaves_with_path(state.optimizer)}
+        parameters = state.parameters
         items = {
-            "parameters": state.parameters,
+            "parameters": parameters,
             "buffers": state.buffers,
-            "optimizer": {name: array for name, array in optimizer.items() if array.size},
-            "ema": state.ema and state.ema | state.frozen,
+            "optimizer": unstacked({name: array for name, array in optimizer.items() if array.size}),
+            "ema": state.ema and parameters | unstacked(state.ema),
         }
         return {item: arrays for item, arrays in items.items() if arrays}
 
@@ -110,6 +117,8 @@ class StateLayout:
             return {name: items[item][name] for name in names}
 
         abstract = self.abstract
+        stacks = self._stacks | {_name(path) for path, _ in jax.tree.leaves_with_path(abstract.optimizer)}
+        items = {item: stacked(arrays, stacks) for item, arrays in items.items()}
         if "buffers" not in items and abstract.buffers:
             fresh = functools.partial(self._model_def.initial, list(abstract.buffers))
             items = items | {"buffers": jax.jit(fresh, out_shardings=self.shardings.buffers)()}
@@ -121,16 +130,22 @@ class StateLayout:
             abstract.ema and among(abstract.ema, "ema"),
         )
 
+    def _stackable(self) -> set[str]:
+        """The others are stacked anew in each step: where only some layers train, or the optimizer knows no stacks."""
+        trained, frozen = ({*map(stack_name, names)} for names in (self._trained_names, self._frozen_names))
+        return trained ^ frozen if self._config.optimizer.name in ("adam", "muon") else frozen - trained
+
     def _around(self, weights: Arrays) -> TrainState:
-        trained = {name: weights[name] for name in self._trained_names}
-        frozen = {name: weights[name] for name in self._parameter_names if name not in trained}
-        buffers = {name: array for name, array in weights.items() if name not in trained and name not in frozen}
+        trained, frozen, buffers = (
+            stacked({name: weights[name] for name in self._weights if name in names}, self._stacks)
+            for names in (self._trained_names, self._frozen_names, self._model_def.graph.buffers)
+        )
         ema = optax.tree.zeros_like(trained) if self._config.optimizer.ema_decay else None
         return TrainState(trained, frozen, buffers, self._optimizer.init(trained), ema)
 
     def _placed(self, path: Path, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """What is kept under a parameter's name, in its shape, is sharded like it. Adafactor's sums are not."""
-        twins = [self._weights.get(getattr(key, "key", None)) for key in path]  # type: ignore[arg-type]
+        twins = [self._held.get(getattr(key, "key", None)) for key in path]  # type: ignore[arg-type]
         shardings = [twin.sharding for twin in twins if twin is not None and twin.shape == array.shape]
         sharding = shardings[0] if shardings else NamedSharding(self._mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

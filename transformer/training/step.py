@@ -17,13 +17,14 @@ from jaxtyping import Array, ArrayLike, Int
 from transformer import plugins
 from transformer.config.schema import Config
 from transformer.data.batch import Batch, RowLengths
-from transformer.kernels.fused_attention import Kernel, choose_kernel
+from transformer.kernels.fused_attention import Kernel, blockwise, choose_kernel
 from transformer.kernels.matmul import products_in
 from transformer.kernels.targets import Targets
 from transformer.model import behaviour
 from transformer.model.attention import DotProductAttention
 from transformer.model.blocks import Dropout
 from transformer.model.sown import with_sown
+from transformer.model.stacked import merge_stacked
 from transformer.model.state import Arrays, ModelDef, buffers_like
 from transformer.model.transformer import Stack, Transformer
 from transformer.runs.teachers import teachers_of
@@ -39,21 +40,35 @@ _DROPOUT_STREAM = 0x7FFFFFFF  # Apart from the keys that NNX derives from the sa
 # A CPU's default order is 5% quicker, but holds all layers' scores or recomputed activations at once.
 _FRUGAL_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _LONG_ROW = 256
+# What the forward pass stores, for each value of train.remat.
+_POLICIES = {
+    False: None,
+    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    True: jax.checkpoint_policies.nothing_saveable,
+}
+_DEEP, _DEEP_FOR_A_CPU = 8, 16  # Layers in a stack.
 
 
 Batches = tuple[Batch, ...]  # The model's, and then the same examples for each teacher.
 
 
 class TrainStep:
-    """An abstract mesh has no devices, so it comes with a `device` to tune for.
+    """An abstract mesh has no devices, so it comes with a `device` to tune for. So does one of simulated devices.
 
     `fields` are those that the task adds to a batch. Without the data they are not known, and any name is served.
     """
 
     def __init__(
-        self, config: Config, vocab_size: int, mesh: Mesh, device: Any = None, fields: Sequence[str] | None = None
+        self,
+        config: Config,
+        vocab_size: int,
+        mesh: Mesh,
+        device: Any = None,
+        fields: Sequence[str] | None = None,
+        is_simulated: bool = False,
     ) -> None:
         self.config, self.mesh, self.device, self.fields = config, mesh, device or mesh.devices.flat[0], fields
+        self._is_simulated = is_simulated
         dtype, teachers = compute_dtype(config.model.dtype, self.device), teachers_of(config)
         self.model_def = ModelDef.of(config, vocab_size, dtype=dtype)
         self.teachers = [ModelDef.of(one.config, vocab_size, dtype=dtype, lora_rank=0) for one in teachers]
@@ -62,7 +77,8 @@ class TrainStep:
         self._own_objective = config.train.objective and plugins.load("train.objective", config.train.objective)
         self._schedule = make_schedule(config.optimizer)
         self._optimizer = make_optimizer(config.optimizer, self._schedule)
-        self.state = StateLayout(config, self.model_def, self._optimizer, self.teachers, mesh)
+        self.scans = _scans(config, self.device)
+        self.state = StateLayout(config, self.model_def, self._optimizer, self.teachers, mesh, self.scans)
         self.batches = BatchLayout(config, mesh, self.teacher_rows, fields or ())
 
     def gradients(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[Arrays, Metrics, Arrays]:
@@ -75,7 +91,10 @@ class TrainStep:
         """`step` counts from 1."""
         gradients, metrics, buffers = self.gradients(state, batches, step)
         gradients = self.state.without_frozen_rows(gradients)
-        changes, optimizer = self._optimizer.update(gradients, state.optimizer, state.trained, value=metrics["loss"])
+        with jax.named_scope("optimizer"):
+            changes, optimizer = self._optimizer.update(
+                gradients, state.optimizer, state.trained, value=metrics["loss"]
+            )
         changes = self.state.with_quick_new_rows(self.state.without_frozen_rows(changes), state.trained)
         trained: Any = optax.apply_updates(state.trained, changes)
         ema = state.ema and moving_average(state.ema, trained, self.config.optimizer.ema_decay, step)
@@ -94,7 +113,8 @@ class TrainStep:
         state, step = self.state.abstract, jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
             is_large = self.config.train.remat or max(self.config.row_lengths) >= _LONG_ROW
-            options = _FRUGAL_ORDER if is_large and (platform or self.device.platform) == "cpu" else None
+            is_frugal = self._is_simulated or (is_large and (platform or self.device.platform) == "cpu")
+            options = _FRUGAL_ORDER if is_frugal else None
             shardings = (self.state.shardings, whole)
             jitted = jax.jit(self.update, out_shardings=shardings, donate_argnums=0, compiler_options=options)
             traced = jitted.trace(state, self.batches.abstract, step)
@@ -114,14 +134,15 @@ class TrainStep:
         self, state: TrainState, batches: Batches, step: Array, trained: Arrays, buffers: Arrays, index: ArrayLike
     ) -> Pass:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), _DROPOUT_STREAM), step)
-        model = self.model_def.merge(trained | state.frozen | buffers, key, microbatch=index)
+        arrays = trained | state.frozen | buffers
+        model = merge_stacked(self.model_def, arrays, key) if self.scans else self.model_def.merge(arrays, key, index)
         model.train()
         first_row = self.batches.first_row(index) * self.config.train.passes
         model.set_attributes(Dropout, first_row=nnx.data(first_row))
-        model.set_attributes(Stack, remat=self.config.train.remat)
+        model.set_attributes(Stack, remat=_POLICIES[self.config.train.remat])
         microbatches = jax.tree.map(lambda x: x[index], batches)
         loss, sown = with_sown(
-            functools.partial(self._loss, state, microbatches), _with_kernel(model, self.fused_kernel)
+            functools.partial(self._loss, state, microbatches), self._with_kernel(model, self.fused_kernel)
         )
         return Pass(loss, sown, buffers_like(buffers, model))
 
@@ -134,7 +155,7 @@ class TrainStep:
         targets = Targets(batch.labels.ravel(), train.label_smoothing)
         if self.teachers:
             kernels = map(self._fused_kernel, self.teachers, self.teacher_rows)
-            teachers = map(_with_kernel, map(ModelDef.merge, self.teachers, state.teachers), kernels)
+            teachers = map(self._with_kernel, map(ModelDef.merge, self.teachers, state.teachers), kernels)
             targets = distillation.taught(
                 targets, batch, list(zip(teachers, for_teachers, strict=True)), train.teacher_weight
             )
@@ -144,8 +165,18 @@ class TrainStep:
         kernel = choose_kernel(model_def.config, math.gcd(*row_lengths), self.device)
         return kernel if self.config.train.fused_attention else None
 
+    def _with_kernel(self, model: Transformer, kernel: Kernel | None) -> Transformer:
+        """On simulated devices, a kernel that a CPU can compile stands in, and needs about as little memory."""
+        if kernel:
+            model.set_attributes(DotProductAttention, fused_kernel=blockwise if self._is_simulated else kernel)
+        return model
 
-def _with_kernel(model: Transformer, kernel: Kernel | None) -> Transformer:
-    if kernel:
-        model.set_attributes(DotProductAttention, fused_kernel=kernel)
-    return model
+
+def _scans(config: Config, device: Any) -> bool:
+    """A researcher's module or objective may tell the layers apart. On a CPU, the loop makes a step slower."""
+    model = config.model
+    if model.scan != "auto":
+        return model.scan
+    depth = max(model.num_encoder_layers, model.num_decoder_layers)
+    is_deep = depth >= (_DEEP_FOR_A_CPU if device.platform == "cpu" else _DEEP)
+    return is_deep and not model.plugins and not config.train.objective

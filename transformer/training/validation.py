@@ -8,7 +8,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from transformer import storage
 from transformer.config.schema import Config, TrainConfig
 from transformer.console import ignoring_lines, log
-from transformer.data.prepare import PreparedData
 from transformer.errors import UserError
 from transformer.evaluation.subsets import subsets_of
 from transformer.inference.corpus_scores import evaluate_sets
@@ -23,6 +22,7 @@ from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.devices import compute_dtype
 from transformer.sharding.mesh import local_mesh
+from transformer.training.inputs import Prepared
 from transformer.training.state import TrainState
 
 _EXAMPLES = 4
@@ -36,7 +36,7 @@ class Validation(NamedTuple):
 class Validator:
     """Keeps one graph of the model, so that decoding is compiled once."""
 
-    def __init__(self, config: Config, data: PreparedData) -> None:
+    def __init__(self, config: Config, data: Prepared) -> None:
         dtype = compute_dtype(config.decode.dtype, jax.local_devices()[0])
         self._config, self._data = config, data
         self._model_def = ModelDef.of(config, data.tokenizer.size, dtype=dtype, lora_rank=0)
@@ -47,7 +47,7 @@ class Validator:
         return _validate(Translator(self._config, self._data.tokenizer, LiveModel(ensemble)), self._data, with_bleu)
 
 
-def _validate(translator: Translator, data: PreparedData, with_bleu: bool) -> Validation:
+def _validate(translator: Translator, data: Prepared, with_bleu: bool) -> Validation:
     config = translator.config
     # Moses' tokeniser is slow, so paper_bleu waits for the end unless it chooses the checkpoint.
     names = [name for name in config.train.all_metrics if name != "paper_bleu" or name == config.train.best_by]
@@ -61,13 +61,13 @@ def _validate(translator: Translator, data: PreparedData, with_bleu: bool) -> Va
     metrics = {
         "/".join(filter(None, (f"valid_{name}", subset))): values[name]
         for subset, values in [("", scores), *subsets_of(scores)]
-        for name in ("loss", "perplexity", *names)
+        for name in ("loss", "perplexity", "bits_per_byte", *names)
         if name in values
     }
     return Validation(metrics, {subset: _examples(one) for subset, one in outputs.items()})
 
 
-def score_finished_run(workdir: Workdir, data: PreparedData, step: int, config: TrainConfig) -> dict[str, Any]:
+def score_finished_run(workdir: Workdir, data: Prepared, step: int, config: TrainConfig) -> dict[str, Any]:
     """Scores the weights that `decode.checkpoint` names, and keeps the translations."""
     results: dict[str, Any] = {"step": step}
     splits = {split: sets for split, sets in data.held_out.items() if config.score_test or split != "test"}

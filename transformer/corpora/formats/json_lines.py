@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from transformer.corpora.formats.columns import find_columns, find_side, has_own_id, without_id
-from transformer.corpora.formats.json_values import read_values
+from transformer.corpora.formats.json_values import MAX_CHARACTERS, read_values
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
 from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, require_field, select
 from transformer.corpora.languages import Lacking, Languages, Pair, means
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
-from transformer.corpora.text import File
+from transformer.corpora.text import MAX_LINE, File
 from transformer.errors import UserError
 
 Fields = dict[str, Any]
@@ -27,7 +27,7 @@ def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLA
     """A record that lacks a column is blank there, unless every record does."""
 
     def records() -> Iterator[tuple[str, Fields]]:
-        for place, value in read_values(file):
+        for place, value in read_values(file, MAX_LINE if languages.source else MAX_CHARACTERS):  # It may be a book.
             if not isinstance(value, dict):
                 raise UserError(f'{file}, {place}: expected an object such as {{"{languages.target}": "..."}}.')
             yield from ((place, record) for record in _records_in(value, languages, templates, file))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from transformer.corpora.text import CHUNK, File, read_chunks, read_lines
+from transformer.corpora.text import CHUNK, MAX_LINE, File, read_chunks, read_lines
 from transformer.errors import UserError
 
 MAX_NESTING = 100
@@ -19,13 +19,13 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, 
 _NEXT_BRACKET = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)*+([\[\]{}]|\Z)', re.DOTALL)
 
 
-def read_values(file: File) -> Iterator[tuple[str, Any]]:
+def read_values(file: File, longest_line: int = MAX_LINE) -> Iterator[tuple[str, Any]]:
     """Each line's value, or each item of an array, after its place in the file."""
     if _is_one_document(file):
         document = _parse(_whole(file), file, 1)
         values = document if isinstance(document, list) else [document]
         return ((f"record {number}", value) for number, value in enumerate(values, 1))
-    lines = enumerate(read_lines(file), 1)
+    lines = enumerate(read_lines(file, longest_line), 1)
     return (
         (f"line {number}", _parse(line.removeprefix("\ufeff"), file, number)) for number, line in lines if line.strip()
     )

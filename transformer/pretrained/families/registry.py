@@ -16,7 +16,7 @@ FAMILIES = {family.model_type: family for family in (T5, MT5, BART, MBART, MARIA
 
 # These change no trained model's function, or are settled by its weights.
 _TUNABLE = {key.removeprefix("model.") for key in fields.dotted_keys(Config, fields.Trait.TUNABLE)}
-_BESIDE_THE_POINT = _TUNABLE - {"prefix_attention"} | {"qkv_gain", "tie", "max_positions"}
+_BESIDE_THE_POINT = _TUNABLE - {"prefix_attention", "window"} | {"qkv_gain", "tie", "max_positions"}
 
 
 def family_named(model_type: object, model: str) -> Family:
@@ -34,6 +34,8 @@ def model_config(values: Values) -> ModelConfig:
 
 def family_of(config: ModelConfig, original: Values) -> Family:
     """The one that gives this model back from its own config. `original` has theirs, or at least the special tokens."""
+    if not config.has_decoder:
+        raise UserError("An encoder-only model cannot be exported. Use it through transformer.load(…).module.")
     named = FAMILIES.get(original.get("model_type", ""))
     is_alike = [one for one in FAMILIES.values() if ("num_encoder_layers" in one.fixed) != config.has_encoder]
     lost = {family.model_type: _lost_in(family, config, original) for family in ([named] if named else []) + is_alike}

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Scalar
 
 from transformer import plugins
 from transformer.data.batch import Batch
 from transformer.kernels.head import Head
 from transformer.kernels.targets import Targets, VocabularySplit
-from transformer.sharding.rules import current_mesh, partition
+from transformer.sharding.rules import current_mesh, mesh_axes, partition, shards
 
 
 class Loss(NamedTuple):
@@ -41,6 +42,7 @@ def checked(result: Any, reference: str) -> Loss:
     return result
 
 
+@jax.named_scope("loss")
 def summed(
     kernel: Callable[..., Scalar], hidden: Array, head: Head, targets: Targets, batch: Batch, is_chunked: bool = True
 ) -> Loss:
@@ -50,21 +52,24 @@ def summed(
     if mesh is None:
         return Loss(kernel(hidden, head, targets, weights), weights.sum())
 
-    def pad(x: Array) -> Array:
+    def by_device(x: Array) -> Array:
+        """In the order in which devices hold the tokens already, with padding so that all get as many."""
+        (rows, length), (across, along) = batch.labels.shape, (shards(axis, mesh) for axis in ("batch", "length"))
+        if along > 1 and rows % across == length % along == 0:
+            x = x.reshape(across, rows // across, along, -1, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
         return jnp.pad(x, [(0, -len(x) % mesh.size)] + [(0, 0)] * (x.ndim - 1))
 
-    tokens, vocabulary = partition(["tokens"]), partition([])
+    every, vocabulary = partition(["tokens"], mesh), PartitionSpec()
+    tokens = every
     if is_chunked and mesh.shape["tensor"] > 1 and head.vocab_size % mesh.shape["tensor"] == 0:
-        tokens, vocabulary = partition(["batch"]), partition(["vocab"])
+        tokens, vocabulary = (
+            PartitionSpec(mesh_axes("batch", mesh) + mesh_axes("length", mesh)),
+            partition(["vocab"], mesh),
+        )
         targets = targets.replace(split=VocabularySplit("tensor"))
-    specs = (
-        tokens,
-        vocabulary,
-        targets.replace(labels=tokens, teacher_outputs=tokens, teacher_heads=vocabulary),
-        tokens,
-    )
-    on_devices = jax.shard_map(
-        lambda *own: kernel(*own)[None], in_specs=specs, out_specs=partition(["tokens"]), check_vma=False
-    )
-    padded = targets.replace(labels=pad(targets.labels), teacher_outputs=jax.tree.map(pad, targets.teacher_outputs))
-    return Loss(on_devices(pad(hidden), head, padded, pad(weights)).sum(), weights.sum())
+    of_targets = targets.replace(labels=tokens, teacher_outputs=tokens, teacher_heads=vocabulary)
+    specs = tokens, vocabulary, of_targets, tokens
+    on_devices = jax.shard_map(lambda *own: kernel(*own)[None], in_specs=specs, out_specs=every, check_vma=False)
+    labels, outputs = jax.tree.map(by_device, (targets.labels, targets.teacher_outputs))
+    placed = targets.replace(labels=labels, teacher_outputs=outputs)
+    return Loss(on_devices(by_device(hidden), head, placed, by_device(weights)).sum(), weights.sum())

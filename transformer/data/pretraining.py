@@ -1,0 +1,127 @@
+"""The tasks of running text. Each turns a window of tokens into examples that fill a row.
+
+A window comes as its pieces, one for each document in it. No example reaches from one piece into another.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Int
+
+from transformer.config.schema import Config
+from transformer.data.batch import Example
+from transformer.tokenizers.protocol import Tokenizer
+
+Piece = Int[np.ndarray, " _"]
+Rng = np.random.Generator
+
+
+def causal_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Config) -> list[Example]:
+    return [Example([], piece.tolist()) for piece in pieces]
+
+
+def prefix_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Config) -> list[Example]:
+    """An encoder-decoder's window has two halves. One's prefix is as long as the other's rest, so both rows fill."""
+    length, examples = config.data.max_length, []
+    share, ends = rng.integers(1, length) / length, np.cumsum([len(piece) for piece in pieces])
+    tokens = np.concatenate(pieces)
+    for first, own_share in ((0, share), (length, 1 - share)):
+        bounds = np.unique(np.clip([0, *ends], first, min(first + length, len(tokens))))
+        prefixes = np.diff(np.round(own_share * (bounds - first)).astype(int))
+        for start, end, prefix in zip(bounds, bounds[1:], prefixes, strict=False):
+            if prefix < end - start and (prefix or not config.model.has_encoder):
+                examples.append(Example(tokens[start : start + prefix].tolist(), tokens[start + prefix : end].tolist()))
+    return examples
+
+
+def span_corruption(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Config) -> list[Example]:
+    """T5's (Raffel et al. 2020). The source has a sentinel for each span, and the target each sentinel and its span.
+
+    The window has a fixed number of spans, which fall among its pieces by their lengths.
+    """
+    ends = np.cumsum([0, *map(len, pieces)])
+    noise, spans = _noise_and_spans(int(ends[-1]), config)
+    spans_before = np.floor(ends / ends[-1] * spans + rng.random()).astype(int)
+    shares = zip(np.diff(np.round(spans_before * noise / spans).astype(int)), np.diff(spans_before), strict=True)
+    texts = (piece[:-1] if piece[-1] == tokenizer.eos else piece for piece in pieces)
+    return [
+        _corrupted(text, int(noise), int(spans), tokenizer, rng)
+        for text, (noise, spans) in zip(texts, shares, strict=True)
+        if spans and len(text)
+    ]
+
+
+def masked_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Config) -> list[Example]:
+    """BERT's (Devlin et al. 2019). Of the chosen tokens, 80% are masked, 10% replaced at random, and 10% kept."""
+    tokens = np.concatenate(pieces)
+    places = np.flatnonzero(tokens != tokenizer.eos)
+    chosen = rng.permutation(places)[: max(round(len(places) * config.data.task_options["noise_density"]), 1)]
+    fate, others = rng.random(len(chosen)), rng.choice(_ordinary_tokens(tokenizer), len(chosen))
+    source, weights = tokens.copy(), np.zeros(len(tokens))
+    source[chosen] = np.select([fate < 0.8, fate < 0.9], [tokenizer.mask, others], tokens[chosen])
+    weights[chosen] = 1
+    cuts = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
+    columns = ([one.tolist() for one in np.split(values, cuts)] for values in (source, tokens, weights))
+    return list(map(Example, *columns))
+
+
+TASKS: dict[str, Callable[[list[Piece], Tokenizer, Rng, Config], list[Example]]] = {
+    task.__name__: task for task in (causal_lm, prefix_lm, span_corruption, masked_lm)
+}
+
+
+def window_length(config: Config) -> int:
+    """How many tokens of text fill `data.max_length` with the task's examples."""
+    length, has_encoder = config.data.max_length, config.model.has_encoder
+    if config.data.task != "span_corruption":
+        return length * (2 if config.data.task == "prefix_lm" and has_encoder else 1)
+
+    def fits(window: int) -> bool:
+        noise, spans = _noise_and_spans(window, config)
+        if has_encoder:
+            room = config.row_lengths[1] * length // config.data.row_length
+            return window - noise + spans + 1 <= length and noise + spans + 1 <= room
+        return window + 2 * spans + 2 + length // 32 <= length  # Each document's target has an end token.
+
+    return next(filter(fits, range(2 * length, 0, -1)))
+
+
+def window_examples(
+    window: Piece, before: int, tokenizer: Tokenizer, rng: Rng, config: Config
+) -> tuple[list[Example], list[int]]:
+    """With the decoder's first input for each. `before` is the token before the window, which `causal_lm` reads."""
+    pieces = np.split(window, np.flatnonzero(window[:-1] == tokenizer.eos) + 1)
+    examples = TASKS[config.data.task](pieces, tokenizer, rng, config)
+    starts = [tokenizer.start] * len(examples)
+    if config.data.task == "causal_lm" and before != tokenizer.eos:
+        starts[0] = before
+    return examples, starts
+
+
+def _noise_and_spans(tokens: int, config: Config) -> tuple[int, int]:
+    options = config.data.task_options
+    noise = max(round(tokens * options["noise_density"]), 1)
+    return noise, max(round(noise / options["mean_span_length"]), 1)
+
+
+def _corrupted(text: Piece, noise: int, spans: int, tokenizer: Tokenizer, rng: Rng) -> Example:
+    """Every way to cut the noise into spans, and to place them so that no two touch, is equally likely."""
+    spans = min(spans, (len(text) + 1) // 2)
+    noise = max(min(noise, len(text) - spans + 1), spans)
+    noise_before = np.sort([0, *rng.permutation(noise - 1)[: spans - 1] + 1])
+    text_before = np.sort(rng.permutation(len(text) - noise + 1)[:spans])
+    is_noise = np.zeros(len(text), bool)
+    is_noise[np.arange(noise) + np.repeat(text_before, np.diff([*noise_before, noise]))] = True
+    sentinels = np.resize(tokenizer.sentinels, spans)  # A very long row uses them again.
+    source, target = (
+        np.insert(text[~is_noise], text_before, sentinels),
+        np.insert(text[is_noise], noise_before, sentinels),
+    )
+    return Example([*source.tolist(), tokenizer.eos], [*target.tolist(), tokenizer.eos])
+
+
+@functools.lru_cache(2)
+def _ordinary_tokens(tokenizer: Tokenizer) -> Piece:
+    special = [tokenizer.eos, tokenizer.start, tokenizer.unknown, tokenizer.mask, *tokenizer.never_written]
+    return np.setdiff1d(np.arange(tokenizer.size), [*special, *tokenizer.sentinels])
