@@ -8,7 +8,7 @@ import math
 import sys
 
 import transformer
-from transformer.data.splits import Splits
+from transformer.data.document_splits import DocumentSplits
 
 Gram = tuple[int, ...]
 
@@ -39,9 +39,9 @@ def trigrams_of(sentences: list[str]) -> list[Gram]:
 
 
 model = transformer.load(sys.argv[1])
-splits = Splits(model.config.data)
-training = [text for _, (_, text) in splits.training_pairs(collections.Counter())]
-baseline, valid = KneserNey(trigrams_of(training), model.tokenizer.size), splits.held_out["valid"][0].examples
+splits = DocumentSplits(model.config.data)
+training = [one.text for group in splits.groups for one in splits.training_passages(group, collections.Counter())]
+baseline, valid = KneserNey(trigrams_of(training), model.tokenizer.size), splits.held_out["valid"][0].records
 grams = trigrams_of([text for _, text in valid])
 # The baseline gets the discount that suits the validation set best.
 perplexity, discount = min(

@@ -70,6 +70,7 @@ def test_run_all_works_on_colab_with_the_tested_versions(notebook, colab, real_d
     settings = {"TRANSFORMER_SMALL": "1", "TRANSFORMER_DATA": str(real_data / "multi30k")}
     settings["TRANSFORMER_MODEL"] = str(write_model(tmp_path / "t5", "t5"))
     settings["TRANSFORMER_WMT"] = str(real_data / "wmt")
+    settings["TRANSFORMER_TEXT"] = str(real_data / "shakespeare/input.txt")
     colab("python", "-c", RUN_ALL, notebook, IMPORTED, **settings)
     assert '"image/png"' in (tmp_path / "content/executed.ipynb").read_text()
 

@@ -141,6 +141,7 @@ def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
         {"tie": "inputs"},
         {"tie": "none"},
         {"lora_rank": 2},
+        {"experts": 4, "gated": True, "window": 3},
     ],
     ids=str,
 )

@@ -55,7 +55,7 @@ def _matrix_rate(mesh: Mesh, dtype: str, size: int, rows_a_device: int, repeats:
         )
         return rows, matrix * size**-0.5
 
-    shardings = tuple(NamedSharding(mesh, partition(axes)) for axes in (["batch"], []))
+    shardings = tuple(NamedSharding(mesh, partition(axes, mesh)) for axes in (["batch"], []))
     rows, matrix = jax.jit(inputs, out_shardings=shardings)()
     multiply = jax.jit(jnp.matmul)
     with products_in(dtype):

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from transformer import storage
 from transformer.corpora import corpus, files
@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
     target_language: str = "en"
     text: str = ""
-    documents: str = "file"
+    documents: Literal["file", "paragraph", "line"] = "file"
     target_template: str = ""
 
 

@@ -89,7 +89,7 @@ class Examples:
     values: Mapping[str, Float[np.ndarray, " tokens"]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, examples: Sequence[Example], start: int, with_values: bool = False) -> "Examples":
+    def of(cls, examples: Sequence[Example], start: int | Indices, with_values: bool = False) -> "Examples":
         sides = [side for example in examples for side in example[:2]]
         lengths = np.fromiter(map(len, sides), np.int32).reshape(-1, 2)
         tokens = np.fromiter(itertools.chain.from_iterable(sides), np.int32)

@@ -142,7 +142,7 @@ class DocumentSplits:
 
     @functools.cached_property
     def _excluded(self) -> dict[bytes, str]:
-        excluded = {}
+        excluded: dict[bytes, str] = {}
         for split, named in self._sets.items():
             for name, one in named.items():
                 if isinstance(one, str) or self.config.drop_overlap:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from etils import epath
 
@@ -54,7 +55,11 @@ def prepare_text(splits: DocumentSplits, tokenizer: Tokenizer, share: Share = AL
     with explaining_failure(data.cache):
         index = ShardWriter(folder, splits, tokenizer).index(share)
 
-    shards, dropped, counts = collections.defaultdict(list), collections.Counter[str](), collections.Counter[str]()
+    shards, dropped, counts = (
+        collections.defaultdict[Any, Any](list),
+        collections.Counter[str](),
+        collections.Counter[str](),
+    )
     for group in index:
         shards[group["variant"], group["corpus"]] += group["shards"]
         if not group["variant"]:

@@ -5,6 +5,7 @@ A window comes as its pieces, one for each document in it. No example reaches fr
 
 import functools
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Int
@@ -57,7 +58,7 @@ def masked_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Confi
     tokens = np.concatenate(pieces)
     places = np.flatnonzero(tokens != tokenizer.eos)
     chosen = rng.permutation(places)[: max(round(len(places) * config.data.task_options["noise_density"]), 1)]
-    fate, others = rng.random(len(chosen)), rng.choice(_ordinary_tokens(tokenizer), len(chosen))
+    fate, others = rng.random(len(chosen)), rng.choice(_ordinary_tokens(cast(Any, tokenizer)), len(chosen))
     source, weights = tokens.copy(), np.zeros(len(tokens))
     source[chosen] = np.select([fate < 0.8, fate < 0.9], [tokenizer.mask, others], tokens[chosen])
     weights[chosen] = 1
@@ -122,6 +123,6 @@ def _corrupted(text: Piece, noise: int, spans: int, tokenizer: Tokenizer, rng: R
 
 
 @functools.lru_cache(2)
-def _ordinary_tokens(tokenizer: Tokenizer) -> Piece:
+def _ordinary_tokens(tokenizer: Any) -> Piece:
     special = [tokenizer.eos, tokenizer.start, tokenizer.unknown, tokenizer.mask, *tokenizer.never_written]
     return np.setdiff1d(np.arange(tokenizer.size), [*special, *tokenizer.sentinels])

@@ -35,8 +35,8 @@ _BASE = 0x9E3779B97F4A7C15  # Of a polynomial checksum, which is the same howeve
 class Share(NamedTuple):
     """This process's place among those that prepare together."""
 
-    index: int = 0
-    count: int = 1
+    process: int = 0
+    processes: int = 1
     wait_for_all: Callable[[], None] = lambda: None
 
 
@@ -68,7 +68,7 @@ class ShardWriter:
         """The summary of each group, in each variant. Whatever is missing is written first."""
         jobs = list(itertools.product(range(self._splits.config.variants), self._splits.groups))
         index = self._read(_INDEX)
-        if index is None and share.count > 1:
+        if index is None and share.processes > 1:
             for number, job in enumerate(jobs):
                 self._write_group(*job, _turn(number, len(jobs), share))
         share.wait_for_all()
@@ -103,14 +103,16 @@ class ShardWriter:
     def _write_shard(self, name: str, passages: Iterable[Passage]) -> None:
         """The tokenizer works on all cores, while this thread reads the next passages."""
         tokenizer, config = self._tokenizer, self._splits.config
-        dropout = BpeDropout(tokenizer, config.bpe_dropout, f"{config.seed} {name}") if config.bpe_dropout else list
+        dropout: Any = (
+            BpeDropout(tokenizer, config.bpe_dropout, f"{config.seed} {name}") if config.bpe_dropout else list
+        )
         content, counts, checksum = bytearray(), collections.Counter[str](), 0
         batches = map(list, _runs(passages, _CHARACTERS_AT_ONCE))
         with progress_bar(f"Tokenising shard {name}", unit=" tokens", unit_scale=True) as bar:
             for batch, ids in prefetch(lambda batch: (batch, encoded(batch, tokenizer)), batches):
                 ends = ([tokenizer.eos] * passage.ends for passage in batch)
                 pieces = itertools.chain.from_iterable(zip(dropout(ids), ends, strict=True))
-                tokens = np.fromiter(itertools.chain.from_iterable(pieces), token_type(tokenizer))
+                tokens: np.ndarray = np.fromiter(itertools.chain.from_iterable(pieces), token_type(tokenizer))
                 content += tokens.tobytes()
                 powers = np.cumprod(np.full(len(tokens), _BASE, np.uint64))
                 checksum += pow(_BASE, counts["tokens"], 2**64) * int(powers @ (tokens + np.uint64(1)))
@@ -141,10 +143,10 @@ class ShardWriter:
 
 def _turn(job: int, jobs: int, share: Share) -> Callable[[int], bool] | None:
     """Which of a group's shards are this process's. With fewer groups than processes, several read each."""
-    if jobs >= share.count:
-        return (lambda _: True) if job % share.count == share.index else None
-    readers = range(job, share.count, jobs)
-    return (lambda shard: readers[shard % len(readers)] == share.index) if share.index in readers else None
+    if jobs >= share.processes:
+        return (lambda _: True) if job % share.processes == share.process else None
+    readers = range(job, share.processes, jobs)
+    return (lambda shard: readers[shard % len(readers)] == share.process) if share.process in readers else None
 
 
 def _runs(passages: Iterable[Passage], characters: int) -> Iterator[Iterator[Passage]]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -63,7 +64,7 @@ class TextLoader:
             made = self._that_fit(made)
             examples += made
             starts += own_starts[: len(made)]
-            their_rows += [place] * len(made)
+            their_rows += [int(place)] * len(made)
         if not examples:  # Padding is read from the first token.
             examples, starts = [Example([0], [0])], [0]
         joined = Examples.of(examples, np.array(starts), with_values=config.data.task == "masked_lm")
@@ -95,7 +96,7 @@ class TextLoader:
         """Among very many documents, span corruption's end tokens may not. The shortest then wait for another epoch."""
         source, target = (length // self._windows_a_row for length in self._config.row_lengths)
         while True:
-            sources, targets = (sum(len(example[side]) for example in examples) for side in (0, 1))
+            sources, targets = sum(len(one.source) for one in examples), sum(len(one.target) for one in examples)
             if (sources <= source and targets <= target) if source else sources + targets <= target:
                 return examples
             examples.remove(min(examples, key=lambda example: len(example.source)))
@@ -119,7 +120,7 @@ def shuffled(places: Numbers, size: int, keys: np.ndarray) -> Numbers:
 
 def _hashed(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:
     """SplitMix64's finaliser."""
-    bits = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) ^ np.asarray(key, np.uint64)
+    bits: Any = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) ^ np.asarray(key, np.uint64)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)

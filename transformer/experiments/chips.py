@@ -72,7 +72,8 @@ def _simulated_devices(count: int) -> list[Any]:
     """A client of their own, so that JAX's devices stay as they are."""
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(num_devices=count).devices()
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
 
 
 def _squarest(count: int, dimensions: int) -> list[int]:

@@ -45,7 +45,7 @@ def stacked(arrays: Arrays, only: Container[str] | None = None) -> Arrays:
 
 
 def unstacked(arrays: Arrays) -> Arrays:
-    apart = {}
+    apart: Arrays = {}
     for name, array in arrays.items():
         layers = enumerate(_unstack(array)) if _EVERY in name else [(0, array)]
         apart |= {name.replace(_EVERY, f".{index}."): layer for index, layer in layers}

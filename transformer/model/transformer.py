@@ -95,7 +95,7 @@ class Stack(nnx.Module):
 
 
 def _scan(apply: Callable[[Any, Activations], Activations], layers: nnx.Module, x: Activations) -> Activations:
-    graphdef, variables, constants = nnx.split(layers, nnx.Variable, ...)
+    graphdef, variables, constants = nnx.split(layers, nnx.Variable, ...)  # type: ignore[misc]
 
     def of_layer(x: Activations, variables: Any) -> tuple[Activations, Any]:
         layer = nnx.merge(graphdef, variables, constants)

@@ -53,7 +53,7 @@ def new_tokenizer(config: Config, splits: AnySplits) -> Tokenizer:
 def training_data(config: Config, workdir: Workdir | None = None) -> Prepared:
     """The leader settles the vocabulary. It prepares pairs first, and all share the work on running text."""
     begun = workdir if workdir and finished_steps(workdir) else None
-    tokenizer = begun and _kept_tokenizer(config, begun)
+    tokenizer = _kept_tokenizer(config, begun) if begun else None
     if jax.process_count() == 1:
         data = prepared(config, tokenizer)
     else:
