@@ -53,7 +53,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 $(VENV)/.all: $(VENV)/.dev
 	$(INSTALL) --compile-bytecode --editable '.[dev,notebooks,wmt]'
 	$(INSTALL) --editable '.[tpu]' || echo "The TPU compiler could not be installed, so its tests will skip."
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 peft==0.22.0
 	@touch $@
 
 # xpk pins libraries that we also use, so it gets an environment of its own.

@@ -1,7 +1,6 @@
 """Fine-tuning steps at the shapes of large published models, as overrides of `base`. They need no download."""
 
-from transformer.pretrained.m2m100 import M2M100
-
+from transformer.pretrained.families.bart import M2M100
 from transformer.pretrained.families.t5 import T5
 
 _STEP = {"mesh.fsdp": 16, "train.remat": True, "train.batch_tokens": 16_384, "optimizer.clip_norm": 1.0}

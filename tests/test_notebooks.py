@@ -69,6 +69,7 @@ def test_run_all_works_on_colab_with_the_tested_versions(notebook, colab, real_d
     before = versions(colab("pip", "freeze").lower())
     settings = {"TRANSFORMER_SMALL": "1", "TRANSFORMER_DATA": str(real_data / "multi30k")}
     settings["TRANSFORMER_MODEL"] = str(write_model(tmp_path / "t5", "t5"))
+    settings["TRANSFORMER_LANGUAGE_MODEL"] = str(write_model(tmp_path / "llama", "llama"))
     settings["TRANSFORMER_WMT"] = str(real_data / "wmt")
     settings["TRANSFORMER_TEXT"] = str(real_data / "shakespeare/input.txt")
     colab("python", "-c", RUN_ALL, notebook, IMPORTED, **settings)

@@ -83,6 +83,15 @@ class Callback(Protocol):
     def __call__(self, step: int, metrics: dict[str, float]) -> None: ...
 
 
+class Processor(Protocol):
+    """the scores, which are one hypothesis's log-probabilities of its next token"""
+
+    def __init__(self, tokenizer: Any) -> None: ...
+    def start(self, source: str) -> Any: ...
+    def __call__(self, state: Any, scores: Any, written: Any) -> Any: ...
+    def update(self, state: Any, token: Any) -> Any: ...
+
+
 _MODULES = {"model.attention": Attention, "model.encoder_layer": EncoderLayer, "model.decoder_layer": DecoderLayer}
 _PROTOCOLS: dict[str, Any] = _MODULES | {
     "data.task": Task,
@@ -92,6 +101,7 @@ _PROTOCOLS: dict[str, Any] = _MODULES | {
     "optimizer.name": Optimizer,
     "optimizer.schedule": Schedule,
     "metric": Metric,
+    "decode.processors": Processor,
 }
 
 
@@ -122,6 +132,11 @@ def load(key: str, reference: str) -> Any:
         if not any("__call__" in vars(base) for base in found.__mro__):
             raise refusal(key, reference, "has no __call__")
         _require_accepts(key, reference, found.__call__, "self", *arguments)
+    elif protocol is Processor:
+        for method in ("__init__", "start", "__call__", "update"):
+            if not (isinstance(found, type) and any(method in vars(base) for base in found.__mro__[:-1])):
+                raise refusal(key, reference, f"has no method {method}")
+            _require_accepts(key, reference, getattr(found, method), "self", *_arguments(getattr(protocol, method)))
     elif callable(found):
         _require_accepts(key, reference, found, *arguments)
     else:
@@ -136,6 +151,9 @@ def refusal(key: str, reference: str, fault: str) -> UserError:
     if key in _MODULES:
         built = ", ".join(_arguments(protocol.__init__)).replace("rngs", "*, rngs")
         expected = f"a subclass of flax.nnx.Module that is built as ({built}), is called as ({arguments}), and returns"
+    if protocol is Processor:
+        methods = "has start(source) and update(state, token)"
+        expected = f"a class that is built as (tokenizer), {methods}, is called as ({arguments}), and returns"
     named = f"The metric {reference}" if key == "metric" else f"{key}={reference}"
     return UserError(f"{named} {fault}. It must be {expected} {protocol.__doc__}.")
 

@@ -16,7 +16,7 @@ from transformer.decoding.sampling import Sample, reshape_distribution
 from transformer.decoding.search import Constraints, SamplingParameters, SearchOptions
 from transformer.decoding.top_k import top_candidates
 
-VOCAB, LENGTH, EOS, BANNED = 4, 4, 1, (0,)
+VOCAB, LENGTH, (EOS,), BANNED = 4, 4, 1, (0,)
 
 
 def settings(**changes):
@@ -63,7 +63,9 @@ def to_the_end(search, step, code=0):
 
 def search(tables, limits, config, count=1, prefix=()):
     of_prefixes = jnp.array([log_probability(table, prefix) for table in tables], jnp.float32)
-    start = Beam.start(SearchOptions.of(config, EOS, BANNED, count), constraints(limits, config, prefix), of_prefixes)
+    start = Beam.start(
+        SearchOptions.of(config, (EOS,), BANNED, count), constraints(limits, config, prefix), of_prefixes
+    )
     found = to_the_end(start, stepper(tables), history(prefix) // (VOCAB + 1))
     return [
         [(tuple(tokens[:length]), score) for tokens, length, _, score in zip(*row, strict=True) if score > -np.inf]
@@ -186,7 +188,7 @@ def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
         settings(temperature=temperature, top_k=top_k, top_p=top_p),
         jax.random.split(jax.random.key(0), draws),
     )
-    options = SearchOptions.of(dataclasses.replace(config, strategy="sample"), EOS, BANNED)
+    options = SearchOptions.of(dataclasses.replace(config, strategy="sample"), (EOS,), BANNED)
     found = to_the_end(Sample.start(options, constraints([3] * draws, config), jnp.zeros(draws), keys), step)
     samples = [tuple(tokens[:length].tolist()) for [tokens], [length] in zip(found.tokens, found.lengths, strict=True)]
     allowed = np.where(np.arange(VOCAB) == 0, -np.inf, table)
@@ -204,7 +206,7 @@ def test_sampling_frequencies_match_the_distribution(temperature, top_k, top_p):
 
 def test_samples_keep_the_bans_too():
     config = settings(strategy="sample", min_tokens=2, no_repeat_ngram=1, force_last=True)
-    keys, options = jax.random.split(jax.random.key(0), 60), SearchOptions.of(config, EOS, BANNED)
+    keys, options = jax.random.split(jax.random.key(0), 60), SearchOptions.of(config, (EOS,), BANNED)
     found = to_the_end(
         Sample.start(options, constraints([4] * 60, config), jnp.zeros(60), keys), stepper(random_tables(60))
     )

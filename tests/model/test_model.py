@@ -183,7 +183,12 @@ def test_rotary_scores_depend_only_on_distance():
     q, k = jax.random.normal(jax.random.key(0), (2, 1, 1, 1, 8))
 
     def score(query_position, key_position):
-        return float(jnp.vdot(rotate(q, jnp.array([[query_position]])), rotate(k, jnp.array([[key_position]]))))
+        return float(
+            jnp.vdot(
+                rotate(q, jnp.array([[query_position]]), tiny().model),
+                rotate(k, jnp.array([[key_position]]), tiny().model),
+            )
+        )
 
     assert score(5, 2) == pytest.approx(score(40, 37), abs=1e-4)
     assert score(3, 3) == pytest.approx(float(jnp.vdot(q, k)), abs=1e-5)

@@ -12,7 +12,17 @@ from safetensors.numpy import load_file
 import transformer
 from tests.support.commands import call, losses, refusal
 from tests.support.models import VARIANTS, random_model
-from tests.support.published import CONFIGS, PAIRS, RECORDED, SOURCES, TARGETS, random_tensors, write_model
+from tests.support.published import (
+    CONFIGS,
+    DECODERS,
+    EVERY_CONFIG,
+    PAIRS,
+    RECORDED,
+    SOURCES,
+    TARGETS,
+    random_tensors,
+    write_model,
+)
 from transformer.data.batch import Sequences
 from transformer.pretrained.families.registry import family_of
 from transformer.pretrained.tokenizer_export import as_their_tokenizer
@@ -35,22 +45,24 @@ def packed_and_padded(sentences):
     return jax.tree.map(lambda *rows: jax.numpy.concatenate(rows), both, alone)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", EVERY_CONFIG)
 def test_logits_equal_transformers_with_packing_and_with_padding(name, published):
     ensemble = transformer.load(published(name).workdir).live.ensemble
-    source, target = None if name == "gpt2" else packed_and_padded(SOURCES), packed_and_padded(TARGETS)
+    source, target = None if name in DECODERS else packed_and_padded(SOURCES), packed_and_padded(TARGETS)
     logits = jax.jit(lambda ensemble: [model.head(model(source, target)) for model in ensemble.models()])(ensemble)[0]
     expected = np.tile(np.load(RECORDED)[f"{name}.logits"], (2, 1))
     np.testing.assert_allclose(np.asarray(logits)[target.segments > 0, ::10], expected, atol=1e-5 * abs(expected).max())
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", EVERY_CONFIG)
 def test_export_gives_every_tensor_back_and_imports_as_the_same_run(name, published, tmp_path):
     workdir = published(name).workdir
     assert call("export", f"--workdir={workdir}", f"--output={tmp_path}/out", "--format=huggingface").status == 0
     exported = load_file(tmp_path / "out/model.safetensors")
     for key, tensor in random_tensors(name).items():
-        np.testing.assert_array_equal(exported[key], tensor)
+        np.testing.assert_allclose(
+            exported[key], tensor, atol=3e-7 * ("gemma" in name), rtol=0
+        )  # It adds 1 to its norms.
     transformer.import_model(tmp_path / "out", tmp_path / "again")
     first, second = (json.loads((folder / "config.json").read_text()) for folder in (workdir, tmp_path / "again"))
     assert first["model"] == second["model"]

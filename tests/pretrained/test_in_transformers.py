@@ -9,7 +9,7 @@ import pytest
 import transformer
 from tests.support.commands import call, refusal
 from tests.support.configs import TINY
-from tests.support.published import CONFIGS, PAIRS, RECORDED, random_tensors
+from tests.support.published import CONFIGS, EVERY_CONFIG, PAIRS, RECORDED, random_tensors
 
 pytestmark = pytest.mark.slow
 LANGUAGE = re.compile(r">>\w+<<|__\w+?__|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
@@ -37,7 +37,7 @@ def generated(workdir, folder, texts, **settings):
     return [LANGUAGE.sub("", text.replace("<unk>", "⁇")) for text in texts]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", EVERY_CONFIG)
 def test_the_recorded_outputs_are_still_theirs(name, published):
     from tests.pretrained.make_transformers_outputs import logits_of, shapes_of
 
@@ -133,3 +133,51 @@ def test_pytorchs_own_files_are_read_but_never_run(is_zip, torch, published, tmp
     assert ours == expected
     torch.save(tensors | {"hook": NoTensor()}, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
     assert "more than tensors" in refusal("import", f"--model={folder}", f"--workdir={tmp_path}/refused")
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY_CONFIG if name not in CONFIGS])
+def test_todays_families_are_exported_with_their_logits(name, published, tmp_path):
+    from tests.pretrained.make_transformers_outputs import logits_of
+
+    assert (
+        call("export", f"--workdir={published(name).workdir}", f"--output={tmp_path}", "--format=huggingface").status
+        == 0
+    )
+    np.testing.assert_allclose(logits_of(name, tmp_path), np.load(RECORDED)[f"{name}.logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"target_modules": "all-linear", "use_rslora": True}),
+        (
+            "gemma3",
+            {"target_modules": ["q_proj", "up_proj"], "rank_pattern": {"up_proj": 1}, "layers_to_transform": [1]},
+        ),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "alpha_pattern": {"c_proj": 1}, "fan_in_fan_out": True}),
+        ("t5", {"target_modules": ["q", "v"]}),
+    ],
+)
+def test_pefts_adapter_is_imported_and_exported_with_its_logits(name, settings, published, torch, tmp_path):
+    peft = pytest.importorskip("peft")
+    from tests.pretrained.make_transformers_outputs import class_of
+
+    def base():
+        return class_of(name).from_pretrained(published(name).folder)
+
+    ids = [[2, 21, 5, 5, 17, 40]]
+    inputs = dict.fromkeys(["input_ids", *["decoder_input_ids"] * (name == "t5")], torch.tensor(ids))
+    theirs = peft.get_peft_model(base(), peft.LoraConfig(r=3, lora_alpha=7, **settings)).eval()
+    for key, parameter in theirs.named_parameters():
+        if "lora_B" in key:
+            parameter.data.normal_(0, 0.3, generator=torch.manual_seed(0))
+    theirs.save_pretrained(tmp_path / "adapter")
+    expected = theirs(**inputs).logits.detach().numpy()
+    assert not np.allclose(expected, base()(**inputs).logits.detach(), atol=1e-2)
+
+    transformer.import_model(tmp_path / "adapter", tmp_path / "run")
+    module, text = transformer.load(tmp_path / "run").module, transformer.Sequences.of(ids)
+    np.testing.assert_allclose(module.head(module(text if name == "t5" else None, text)), expected, atol=1e-4)
+    assert call("export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/out", "--format=peft").status == 0
+    again = peft.PeftModel.from_pretrained(base(), tmp_path / "out")
+    np.testing.assert_allclose(again(**inputs).logits.detach(), expected, atol=1e-4)

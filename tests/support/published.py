@@ -41,12 +41,51 @@ CONFIGS = {
     | {"bos_token_id": 0, "eos_token_id": 0},
 }
 
+# The settings of each real repository, at a small size. Windows are shorter than the test's sequences.
+_SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 512}
+_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+_LLAMA_3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GEMMA = _SMALL | {
+    "head_dim": 8,
+    "sliding_window": 3,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "cache_implementation": "hybrid",
+}
+_GEMMA_2 = _GEMMA | {"query_pre_attn_scalar": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+LANGUAGE_MODELS = {
+    "llama": _SMALL
+    | {"model_type": "llama", "head_dim": 8, "rms_norm_eps": 1e-5, "rope_theta": 500000.0, "tie_word_embeddings": True}
+    | {
+        "rope_scaling": _LLAMA_3 | {"original_max_position_embeddings": 256},
+        "eos_token_id": [1, 4],
+        "pretraining_tp": 1,
+    },
+    "mistral": _SMALL | {"model_type": "mistral", "sliding_window": 3, "tie_word_embeddings": False},
+    "smollm3": _SMALL | {"model_type": "smollm3", "no_rope_layer_interval": 2, "rope_theta": 5000000.0},
+    "qwen2": _SMALL
+    | {"model_type": "qwen2", "rope_theta": 1000000.0, "tie_word_embeddings": False, "use_mrope": False}
+    | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    "qwen3": _SMALL | {"model_type": "qwen3", "head_dim": 8, "rope_theta": 1000000, "tie_word_embeddings": True},
+    "gemma2": _GEMMA_2 | {"model_type": "gemma2", "hidden_act": "gelu_pytorch_tanh"},
+    "gemma3": _GEMMA
+    | {"model_type": "gemma3_text", "num_key_value_heads": 1, "query_pre_attn_scalar": 8, "sliding_window_pattern": 2}
+    | {"rope_theta": 1000000, "rope_local_base_freq": 100, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+_MODULE = _GEMMA_2 | {"vocab_size": SIZE}
+TODAYS = LANGUAGE_MODELS | {"t5gemma": {"model_type": "t5gemma", "encoder": _MODULE, "decoder": _MODULE}}
+DECODERS = ("gpt2", *LANGUAGE_MODELS)
+EVERY_CONFIG = CONFIGS | TODAYS
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content | trim }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
 
 def write_model(folder, name, shapes=None, **changes):
     """`shapes` are those of Transformers' tensors, by default as they were recorded."""
     folder.mkdir(parents=True)
     tokenizer_of(name, folder).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | {"vocab_size": SIZE} | changes))
+    (folder / "config.json").write_text(json.dumps(EVERY_CONFIG[name] | {"vocab_size": SIZE} | changes))
     save_file(random_tensors(name, shapes), folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -63,6 +102,8 @@ def random_tensors(name, shapes=None):
 def tokenizer_of(name, folder):
     library, letters = import_transformers(), ["▁", *string.ascii_letters, *".,äöüß/>"]
     specials = ["<s>", "<pad>", "</s>", "<unk>"]
+    if name in TODAYS:
+        return _of_a_language_model(name)
     if name in ("t5", "flan", "mt5"):
         return library.T5Tokenizer([(piece, -1.0) for piece in (*specials[1:], *letters)], extra_ids=4)
     if name == "mbart":
@@ -85,6 +126,23 @@ def tokenizer_of(name, folder):
     tokenizer = library.M2M100Tokenizer(files[2], files[0])
     tokenizer.add_special_tokens({"extra_special_tokens": list(tokenizer.lang_token_to_id)})
     return tokenizer
+
+
+def _of_a_language_model(name):
+    """Of disguised bytes, as Llama 3's and Qwen's, or with byte fallback, as Mistral's and Gemma's."""
+    library, specials = import_transformers(), ["<pad>", "<eos>", "<bos>", "<|turn|>", "<|end|>", "<unk>"]
+    named = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>", "unk_token": "<unk>"}
+    named |= {"extra_special_tokens": specials[3:5], "chat_template": CHAT_TEMPLATE}
+    if name in ("mistral", "gemma2", "gemma3", "t5gemma"):
+        pieces = _numbered(
+            [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters, "<mask>"]
+        )
+        kind = library.LlamaTokenizer if name == "mistral" else library.GemmaTokenizer
+        return kind(pieces, [], **named, add_bos_token=name != "t5gemma")
+    pieces = _numbered([*specials, *sorted(ByteLevel.alphabet())])
+    return (library.Qwen2Tokenizer if "qwen" in name else library.GPT2Tokenizer)(
+        pieces, [], **named, add_bos_token=name == "llama"
+    )
 
 
 def _numbered(pieces):

@@ -64,7 +64,14 @@ def _print_pairs(arguments: SimpleNamespace) -> None:
                 skipped += 1
             else:
                 printed += 1
-                print_json({"source": pair[0], "target": pair[1]})
+                print_json(
+                    {"source": pair[0], "target": pair[1]}
+                    | (
+                        {"messages": [*turns, {"role": "assistant", "content": pair[1]}]}
+                        if (turns := getattr(pair[0], "messages", ()))
+                        else {}
+                    )
+                )
         if not printed:
             raise UserError(f"{corpus.name} holds no pairs; {skipped:,} were blank on one side or both.")
         log.info(f"{corpus.name}: {printed:,} pairs. Skipped: {skipped:,} blank on one side or both.")

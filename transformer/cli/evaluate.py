@@ -22,9 +22,13 @@ if TYPE_CHECKING:
 def define_flags(flags: Flags) -> None:
     shared_flags.define_model(flags)
     shared_flags.define_data(flags)
-    flags.text("source_template", "Joins the corpus's columns into the source. By default, the run's. It may be empty.")
+    flags.text(
+        "source_template",
+        "Joins the corpus's columns into the source, or prompts a language model. By default, the run's.",
+    )
     flags.text("target_template", "Joins the corpus's columns into the target. By default, the run's. It may be empty.")
     flags.texts("reference", "A further reference, beside the corpus's own. It may be repeated.", required=False)
+    shared_flags.define_examples(flags)
     shared_flags.define_metrics(flags)
     flags.text("output", "A new or empty folder for each set's translations, sources and references.")
     flags.switch("json", "Prints the scores as one JSON object.")
@@ -36,6 +40,7 @@ def run(arguments: SimpleNamespace) -> None:
     from etils import epath
 
     from transformer import storage
+    from transformer.data.splits import as_decoded
     from transformer.inference.corpus_scores import evaluate_sets
     from transformer.inference.options import chosen_metrics
 
@@ -43,6 +48,10 @@ def run(arguments: SimpleNamespace) -> None:
         model = shared_flags.open_directed_model(arguments)
         metrics, options = chosen_metrics(model.config, arguments.metrics), shared_flags.decoding_options(arguments)
         sets = _sets(arguments, model)
+        if arguments.examples:  # None of them may give an answer away.
+            model = shared_flags.prompted(
+                arguments, model, {as_decoded(record[0]) for one in sets for record in one.records}
+            )
         place = "" if sets[0].name else shared_flags.data_name(arguments)
         scores, outputs = evaluate_sets(model, sets, metrics, arguments.tokenize, place, **options)
         for subset, one in outputs.items() if folder else ():

@@ -1,4 +1,4 @@
-"""Makes a workdir of a published T5, BART, Marian, M2M100, NLLB or GPT-2.
+"""Makes a workdir of a published model, such as T5, BART, NLLB, Llama, Qwen or Gemma, or of its PEFT adapter.
 
 Example:
   transformer import --model=google-t5/t5-small --workdir=workdirs/t5 --source_prefix="translate English to German: "
@@ -17,12 +17,13 @@ def define_flags(flags: Flags) -> None:
     flags.text("source_prefix", "Text to put before every source, such as one of T5's tasks.", default="")
     flags.text("source_template", "Text to put around every source, with {source} in its place.", default="")
     flags.text("revision", "A branch, a tag or a commit on the Hub, or a pull request such as refs/pr/4.")
+    flags.text("base", "For a PEFT adapter, the model to put it on. By default, the one that it names.")
 
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.pretrained.importing import import_model
 
-    names = ("source_language", "target_language", "source_prefix", "source_template", "revision")
+    names = ("source_language", "target_language", "source_prefix", "source_template", "revision", "base")
     options = {name: getattr(arguments, name) for name in names}
     import_model(arguments.model, arguments.workdir, **options)
     print(f"Imported {arguments.model} to {arguments.workdir}")

@@ -1,6 +1,8 @@
 """Flags that several commands share."""
 
 import dataclasses
+import itertools
+from collections.abc import Container
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +27,7 @@ _DECODING = {
     "max_tokens": "The most new tokens, with the end token. It replaces --max_extra_length.",
     "no_repeat_ngram": "No run of this many tokens may come twice. 0 is off.",
     "repetition_penalty": "Above 1, makes the tokens that are written already less likely.",
+    "processors": "Your own logits processors, as a list of module:name.",
     "renormalize": "true gives the probability of banned tokens to the others.",
     "force_first": "true starts with what a published model has before every target, such as its language's token.",
     "force_last": "true makes the last token within the limit the end token.",
@@ -62,6 +65,8 @@ def define_model(flags: Flags, *, computes: bool = True, ensembles: bool = True)
     flags.switch("trust_code", "Lets the run import the researcher's module that it names.")
     if computes:
         flags.text("dtype", "auto, float32 or bfloat16.")
+    if computes and ensembles:
+        flags.text("mesh", "Splits the weights among the devices, as in fsdp=2,tensor=2.")
 
 
 def define_decoding(flags: Flags) -> None:
@@ -69,6 +74,14 @@ def define_decoding(flags: Flags) -> None:
     for name, description in _DECODING.items():
         if name not in flags.values:
             flags.text(name, description)
+    flags.texts(
+        "stop", "Ends an output before this text, in which \\n is a line break. It may be repeated.", required=False
+    )
+
+
+def define_examples(flags: Flags) -> None:
+    flags.text("examples", "A corpus whose first pairs a language model is shown before each source.")
+    flags.number("shots", "How many of those pairs. By default, 5.")
 
 
 def define_splitting(flags: Flags) -> None:
@@ -104,6 +117,8 @@ def decoding_options(arguments: SimpleNamespace) -> dict[str, Any]:
     from transformer.config import fields
 
     given = {name: getattr(arguments, name, None) for name in (*_DECODING, "dtype")}
+    if stops := getattr(arguments, "stop", None):
+        given["stop"] = [stop.replace("\\n", "\n").replace("\\t", "\t") for stop in stops]
     if (splits := getattr(arguments, "split_sentences", None)) is not None:
         given["split_sentences"] = fields.convert(bool, splits, "--split_sentences")
     return {name: value for name, value in given.items() if value is not None}
@@ -120,6 +135,7 @@ def open_model(arguments: SimpleNamespace) -> "Translator":
         checkpoint=arguments.checkpoint,
         average_last=arguments.average_last,
         trust_code=arguments.trust_code,
+        mesh=getattr(arguments, "mesh", None),
     )
     if translator.config.translates:
         with_options(translator.config.decode, decoding_options(arguments))  # Refuses a bad flag before any input.
@@ -131,6 +147,8 @@ def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     from transformer.corpora.languages import is_language, means
 
     model = open_model(arguments)
+    if is_prompted(arguments, model):
+        return prompted(arguments, model)
     data, asked = model.config.data, (arguments.source_language or "", arguments.target_language or "")
     known = [*model.tokenizer.languages, *(side for sides in data.every_direction for side in sides if data.directions)]
     languages = (name if is_language(name) or any(means(name, code) for code in known) else None for name in asked)
@@ -140,6 +158,37 @@ def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     if arguments.text or arguments.documents:
         raise UserError("--text and --documents are for running text, and this reads pairs. Leave them out.")
     return model.directed(*languages) if known else model
+
+
+def is_prompted(arguments: SimpleNamespace, model: "Translator") -> bool:
+    data, examples = model.config.data, getattr(arguments, "examples", None)
+    if getattr(arguments, "shots", None) is not None and not examples:
+        raise UserError("--shots says how many of --examples to show. Name those.")
+    follows_prompts = data.task == "causal_lm" or data.prompted or data.chat
+    return bool(examples or (follows_prompts and getattr(arguments, "source_template", None)))
+
+
+def prompted(arguments: SimpleNamespace, model: "Translator", unseen: Container[str] = ()) -> "Translator":
+    """The examples leave out any source that is among the `unseen`."""
+    from transformer.corpora.corpus import is_blank, open_corpora
+    from transformer.corpora.languages import Languages
+
+    asked = arguments.source_template, (), arguments.source_language, arguments.target_language
+    model = model.prompted(*asked)
+    if not arguments.examples:
+        return model
+    data, shots = model.config.data, 5 if arguments.shots is None else arguments.shots
+    languages, templates = (
+        Languages(data.source_language, data.target_language),
+        (data.source_template, data.target_template),
+    )
+    pairs = (pair for corpus in open_corpora(arguments.examples, languages, templates=templates) for pair in corpus)
+    usable = (pair for pair in pairs if not is_blank(pair, has_source=True) and " ".join(pair[0].split()) not in unseen)
+    if shots < 0 or len(examples := list(itertools.islice(usable, shots))) < shots:
+        raise UserError(
+            f"--shots is {shots}, but {arguments.examples} has not so many pairs that are not being scored."
+        )
+    return model.prompted(examples=examples)
 
 
 def reads_documents(arguments: SimpleNamespace, model: "Translator") -> bool:

@@ -21,6 +21,8 @@ def define_flags(flags: Flags) -> None:
     flags.text("prefix", "Text that every translation must start with.", default="")
     flags.text("source_language", "For a multilingual model, the input's language. By default, the run's.")
     flags.text("target_language", "For a multilingual model, the language to write. By default, the run's.")
+    flags.text("source_template", "Prompts a language model, as in 'Translate to German: {source}'.")
+    shared_flags.define_examples(flags)
     shared_flags.define_splitting(flags)
     shared_flags.define_decoding(flags)
 
@@ -34,7 +36,11 @@ def run(arguments: SimpleNamespace) -> None:
         raise UserError("--nbest ranks the translations of one sentence. Leave out it or --split_sentences.")
     windows = input_windows(arguments.input)
     with output_stream(arguments.output) as output, counting_lines():
-        translator = shared_flags.open_model(arguments).directed(arguments.source_language, arguments.target_language)
+        translator = shared_flags.open_model(arguments)
+        if arguments.source_template or shared_flags.is_prompted(arguments, translator):
+            translator = shared_flags.prompted(arguments, translator)
+        else:
+            translator = translator.directed(arguments.source_language, arguments.target_language)
         done = 0
         with progress_bar("Translating", unit=" lines", delay=1 if arguments.input else float("inf")) as bar:
             # The empty window checks the flags before anyone types a line.

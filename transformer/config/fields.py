@@ -147,6 +147,8 @@ def convert(hint: Any, value: Any, key: str) -> Any:
         if name not in known:
             raise UserError(f"{key} is {value!r}. {suggest(str(value), known)}")
         return known[name]
+    if origin is tuple and arguments[0] is str and isinstance(value, str):
+        return (value,) if value else ()
     if origin is tuple:
         items = re.findall(r"[^\s,;()\[\]]+", str(value)) if isinstance(value, str | int) else value
         return tuple(convert(arguments[0], item, key) for item in (items if isinstance(items, Iterable) else [items]))

@@ -63,6 +63,9 @@ def resolve(config: ConfigDict) -> Config:
     for key in filter(is_unset, UNTIL_FITTED):
         group, name = key.split(".")
         values[group][name] = UNTIL_FITTED[key]
+    for name in ("frozen_dtype", "base_model"):  # With no parent to take them from.
+        if is_unset(f"train.{name}"):
+            values["train"].pop(name, None)
     if is_unset("optimizer.learning_rate"):
         values["optimizer"]["learning_rate"] = (model.d_model * max(given("optimizer.warmup_steps"), 1)) ** -0.5
     if is_unset("optimizer.decay_steps"):
@@ -104,6 +107,8 @@ def _check_task(config: Config) -> None:
         _check_options(data.task, data.options)
     if data.task == "seq2seq" and not data.source_language:
         raise UserError(f"data.task=seq2seq needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
+    if data.prompted and model.has_encoder:
+        raise UserError("data.prompted is for a decoder-only model, whose source is its prompt. Set it to false.")
     if not data.is_running_text:
         if data.text:
             raise UserError(f"data.text is for running text. For {data.task}, name the column in data.target_language.")

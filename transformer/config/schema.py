@@ -42,6 +42,15 @@ Checkpoint = Annotated[
 ]
 RowLength = Annotated[int, Must("from 2 to 16384", lambda n: 2 <= n <= 16384)]
 Axis = Annotated[int, Must("1 or more, or -1 for the remaining devices", lambda n: n >= 1 or n == -1)]
+Layers = Annotated[str, Must("a 1 or a 0 for each layer, such as 110", lambda value: set(value) <= {"0", "1"})]
+LORA_MAPS = ("query", "key", "value", "output", "gate", "inner", "outer")
+LoraMaps = Annotated[str, Must(f"a list of {', '.join(LORA_MAPS)}", lambda value: set(listed(value)) <= set(LORA_MAPS))]
+Processors = Annotated[str, Must("a list of module:name", lambda value: all(map(is_plugin, listed(value))))]
+
+
+def _is_a_range(ends: tuple[float, ...]) -> bool:
+    return not ends or (len(ends) == 2 and ends[0] < ends[1])
+
 
 # The architectures that can read each task's examples. All but the first are tasks of running text.
 ARCHITECTURES = {
@@ -74,13 +83,19 @@ class ModelConfig:
     activation_dropout: Tunable[Fraction] = 0.0
     output_dropout: Tunable[Fraction] = 0.0
     token_dropout: Tunable[Fraction] = 0.0
-    norm: Literal["post", "pre"]
+    norm: Literal["post", "pre", "sandwich"]
     norm_type: Literal["layer", "rms"] = "layer"
     norm_epsilon: PositiveReal = 1e-6
     positions: Literal["sinusoidal", "learned", "rotary", "relative", "concatenated", "fairseq"]
     rotary_base: Tunable[Annotated[float, Must("above 1", lambda x: x > 1)]] = 10000.0
+    rotary_pairs: Literal["interleaved", "halves"] = "interleaved"
+    rotary_scaling: Tunable[PositiveReal] = 1.0
+    rotary_wavelengths: Tunable[
+        Annotated[tuple[PositiveReal, ...], Must("empty, or two rising lengths", _is_a_range)]
+    ] = ()
+    rotary_layers: Layers = ""
     position_offset: Annotated[int, Must("from 0 to 1024", lambda n: 0 <= n <= 1024)] = 0
-    max_positions: Annotated[int, Must("from 0 to 65536", lambda n: 0 <= n <= 65536)] = 0
+    max_positions: Annotated[int, Must("from 0 to 16777216", lambda n: 0 <= n <= 2**24)] = 0
     tie_positions: bool = True
     relative_buckets: Annotated[int, Must("from 4 to 1024", lambda n: 4 <= n <= 1024)] = 32
     relative_distance: Positive = 128
@@ -91,17 +106,24 @@ class ModelConfig:
     experts_per_token: Tunable[Positive] = 2
     balance_weight: Tunable[NonNegative] = 0.01
     attention: Annotated[str, Choice(("scaled_dot", "plain", "dot", "additive"))]
-    attention_bias: bool = False
+    attention_bias: Literal[False, "qkv", True] = False
+    attention_scale: NonNegative = 0.0
+    attention_cap: NonNegative = 0.0
     qk_norm: bool = False
     prefix_attention: Tunable[bool] = False
     window: Tunable[Count] = 0
+    window_layers: Tunable[Layers] = ""
+    window_rotary_base: Tunable[NonNegative] = 0.0
     qkv_gain: PositiveReal = 1.0
     tie: Literal["all", "target", "inputs", "none"] = "all"
     scale_embeddings: bool = True
     embedding_norm: bool = False
     scale_output: bool = False
     output_bias: bool = False
+    logit_cap: NonNegative = 0.0
     lora_rank: Tunable[Count] = 0
+    lora_alpha: Tunable[NonNegative] = 0.0
+    lora_maps: Tunable[LoraMaps] = ""
     encoder_layer: Code = ""
     decoder_layer: Code = ""
     options: Tunable[dict[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
@@ -140,6 +162,14 @@ class ModelConfig:
                 f"model.scan runs one layer's code for all, but {next(iter(self.plugins.values()))} may depend on "
                 "its layer_index. Set model.scan=auto."
             )
+        if self.scan is True and not self.has_identical_layers:
+            raise UserError(
+                "model.scan needs layers that are all alike, unlike model.window_layers and model.rotary_layers."
+            )
+        if (self.attention_scale or self.attention_cap) and self.attention != "scaled_dot":
+            raise UserError("model.attention_scale and model.attention_cap are for model.attention=scaled_dot.")
+        if self.lora_rank and not any(self.lora(name) for name in LORA_MAPS if self.gated or name != "gate"):
+            raise UserError("model.lora_maps is gate, but the model has no gates. Name other maps.")
         if self.positions == "rotary" and self.d_k % 2:
             raise UserError(f"Rotary positions turn pairs of dimensions, but model.d_k is {self.d_k}. Make it even.")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
@@ -185,6 +215,31 @@ class ModelConfig:
         )
 
     @property
+    def has_identical_layers(self) -> bool:
+        return not (self.plugins or self.window_layers or self.rotary_layers)
+
+    @property
+    def own_window(self) -> int:
+        """Of the layer at `layer_index`."""
+        return self.window * self._is_among(self.window_layers)
+
+    @property
+    def has_rotary(self) -> bool:
+        return self.positions == "rotary" and self._is_among(self.rotary_layers)
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+    def lora(self, name: str) -> dict[str, Any]:
+        """The arguments of `Linear` for one of LORA_MAPS."""
+        has_it = self.lora_rank and name in (listed(self.lora_maps) or LORA_MAPS)
+        return {"lora_rank": self.lora_rank, "lora_scale": self.lora_scale} if has_it else {}
+
+    def _is_among(self, layers: str) -> bool:
+        return not layers or layers[self.layer_index % len(layers)] == "1"
+
+    @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
@@ -221,6 +276,8 @@ class DataConfig:
     source_prefix: Inherited[str] = ""
     source_template: Inherited[str] = ""
     target_template: Inherited[str] = ""
+    chat: Inherited[bool] = False
+    prompted: Inherited[bool] = False
     vocab_size: Inherited[Positive]
     vocabulary_type: Inherited[Literal["bpe", "char", "byte"]] = "bpe"
     add_pieces: Count = 0
@@ -308,8 +365,14 @@ class TrainConfig:
     profile_steps: Runtime[Count] = 0
     patience: Resumable[Count] = 0
     init_from: str = ""
+    # These two hold while the frozen weights are a published model's, so only an import hands them on.
+    frozen_dtype: Inherited[Literal["float32", "bfloat16", "float16"]] = "float32"
+    base_model: Inherited[str] = ""
     score_test: Runtime[bool] = True
     accept_changed_code: Runtime[bool] = False
+
+    def trained_among(self, names: list[str], default: list[str]) -> list[str]:
+        return [name for name in names if re.search(self.trainable, name)] if self.trainable else default
 
     @property
     def passes(self) -> int:
@@ -355,6 +418,10 @@ class DecodeConfig:
     max_tokens: Length = 0
     no_repeat_ngram: Annotated[int, Must("from 0 to 32", lambda n: 0 <= n <= 32)] = 0
     repetition_penalty: PositiveReal = 1.0
+    processors: Processors = ""
+    stop: Annotated[
+        tuple[str, ...], Must("texts of 1 to 100 characters", lambda stops: all(0 < len(one) <= 100 for one in stops))
+    ] = ()
     renormalize: bool = False
     force_first: bool = True
     force_last: bool = False
@@ -402,7 +469,11 @@ class Config:
     @property
     def plugins(self) -> list[str]:
         """Every module:name that training imports."""
-        return [*self.training_plugins, *filter(is_plugin, [*listed(self.train.callbacks), *self.train.all_metrics])]
+        return [
+            *self.training_plugins,
+            *filter(is_plugin, [*listed(self.train.callbacks), *self.train.all_metrics]),
+            *listed(self.decode.processors),
+        ]
 
     @property
     def training_plugins(self) -> list[str]:

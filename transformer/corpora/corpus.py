@@ -12,6 +12,7 @@ from pathlib import Path
 from etils import epath
 
 from transformer import storage
+from transformer.corpora.conversations import Conversation
 from transformer.corpora.download import SOURCES, Source, download
 from transformer.corpora.files import Reading, find_file, find_readings, of_sides, offer_near
 from transformer.corpora.formats.columns import require_columns
@@ -56,7 +57,7 @@ class Corpus:
 
 
 def nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+    return text if isinstance(text, Conversation) else unicodedata.normalize("NFC", text)
 
 
 def is_blank(pair: Sequence[str], has_source: bool) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 
 from transformer import plugins
 from transformer.config.schema import DataConfig
+from transformer.corpora.conversations import Conversation
 from transformer.corpora.corpus import nfc
 from transformer.corpora.languages import Pair
+from transformer.errors import UserError
 
 # What is copied and not translated, each kind with its weight. # is a digit, 9 a few, W a word, and * an emoji.
 _KINDS = {
@@ -40,6 +42,8 @@ class Noise:
         """Each pair comes after its corpus's index. None is one that the researcher's transform drops."""
         config, rng = self._config, self._rng
         for index, pair in pairs:
+            if isinstance(pair[0], Conversation) and (self._transform or config.case_noise or config.copy_noise):
+                raise UserError("Noise and data.transform would turn a conversation into plain text. Leave them out.")
             noised = self._transformed(self._transform, pair) if self._transform else pair
             if noised and config.case_noise and rng.random() < config.case_noise:
                 noised = noised[0].upper() if rng.random() < 0.9 else noised[0].lower(), noised[1]

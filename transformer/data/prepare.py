@@ -16,6 +16,7 @@ from transformer import storage
 from transformer.config.resolving import LANGUAGE_MODEL_ADVICE
 from transformer.config.schema import Config, DataConfig
 from transformer.console import log
+from transformer.corpora.conversations import Conversation
 from transformer.corpora.directions import balanced_weights
 from transformer.corpora.languages import Languages
 from transformer.corpora.names import resolve_name
@@ -85,7 +86,9 @@ def _prepare(
 
     def build(folder: Path) -> None:
         variants = [tokenise(config, splits, tokenizer, teachers, variant, folder) for variant in range(data.variants)]
-        storage.write_json(epath.Path(folder / "summary.json"), {"variants": variants, "held_out": splits.held_out})
+        storage.write_json(
+            epath.Path(folder / "summary.json"), {"variants": variants, "held_out": _as_json(splits.held_out)}
+        )
 
     own_framings = {
         n: [framing_of(one), bool(one.synthetic)]
@@ -109,13 +112,24 @@ def _prepare(
     summaries = summary["variants"]
     variants = [read_variant(number, one["sizes"]) for number, one in enumerate(summaries)]
     held_out = {
-        split: [TextSet(name, Languages(*sides), list(map(tuple, examples))) for name, sides, examples in sets]
+        split: [TextSet(name, Languages(*sides), list(map(_record, examples))) for name, sides, examples in sets]
         for split, sets in summary["held_out"].items()
     }
     _report(splits, variants[0], summaries[0])
     hashes = _hashes(summaries, variants, held_out)
     dropped, cut = summaries[0]["dropped"], summaries[0]["cut"]
     return PreparedData(tokenizer, variants, held_out, dropped, cut, hashes, folder, splits.revisions)
+
+
+def _as_json(held_out: dict[str, list[TextSet]]) -> Any:
+    def of_set(one: TextSet) -> Any:
+        return *one[:2], [(getattr(source, "messages", source), *targets) for source, *targets in one.records]
+
+    return {split: list(map(of_set, sets)) for split, sets in held_out.items()}
+
+
+def _record(saved: list[Any]) -> Any:
+    return saved[0] if isinstance(saved[0], str) else Conversation(saved[0]), *saved[1:]
 
 
 def named_vocabulary(config: DataConfig) -> SentencePieceTokenizer | None:

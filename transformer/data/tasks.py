@@ -21,7 +21,19 @@ Task = Callable[[Sequence[Pair], Tokenizer, Rng, Options], list[Example]]
 
 def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
     sources, targets = zip(*records, strict=True)
-    return list(map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target")))
+    examples = map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target"))
+    return [with_earlier_replies(one, source, tokenizer) for one, source in zip(examples, sources, strict=True)]
+
+
+def with_earlier_replies(example: Example, source: str, tokenizer: Tokenizer) -> Example:
+    """In a conversation, every turn of the assistant's has a loss. So the target begins at the first."""
+    if not (replies := tokenizer.replies_in(source)):
+        return example
+    tokens, first = [*example.source, *example.target], replies[0].start
+    turns = [*replies, range(len(example.source), len(tokens))]
+    return Example(
+        tokens[:first], tokens[first:], [float(any(n in turn for turn in turns)) for n in range(first, len(tokens))]
+    )
 
 
 def make_task(config: Config) -> Callable[[Sequence[Pair], Tokenizer, Rng], list[Example]]:
@@ -33,7 +45,7 @@ def make_task(config: Config) -> Callable[[Sequence[Pair], Tokenizer, Rng], list
 def task_fingerprint(config: Config, tokenizer: Tokenizer) -> list[object]:
     """All that the examples depend on, besides the records."""
     data, is_checked = config.data, config.data.has_own_task and config.model.architecture
-    templates = [data.source_prefix, data.source_template, data.target_template]
+    templates = [data.source_prefix, data.source_template, data.target_template, data.chat, data.prompted]
     return [code_fingerprint(data.task), data.options, tokenizer.sha256, templates, is_checked]
 
 

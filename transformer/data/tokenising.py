@@ -65,7 +65,7 @@ def tokenise(
             )
         if data.truncate:
             examples = [truncated(one, config, directed, cut) for one in examples]
-        made = Examples.of(examples, directed.start, with_values=data.has_own_task)
+        made = Examples.of(examples, directed.start, with_values=data.has_own_task or data.chat)
         keep = _within_limits(made.lengths, config, dropped)
         digest.update(_append(folder / str(variant), made, keep, tokenizer))
         sizes[index] += int(keep.sum())

@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.decoding.processors import ban_tokens, penalise_repeats
+from transformer.decoding.processors import (
+    States,
+    after_tokens,
+    apply_processors,
+    ban_tokens,
+    first_states,
+    penalise_repeats,
+)
 from transformer.decoding.search import Constraints, Hypotheses, SearchOptions
 from transformer.decoding.top_k import take, top_candidates
 
@@ -35,6 +42,7 @@ class Beam(struct.PyTreeNode):
     found: Hypotheses
     ended: Int[Array, " batch"]
     is_alive: Bool[Array, " batch"]
+    states: States
 
     @classmethod
     def start(cls, options: SearchOptions, constraints: Constraints, of_prefixes: Float[Array, " batch"]) -> "Beam":
@@ -51,13 +59,15 @@ class Beam(struct.PyTreeNode):
             found=Hypotheses(jnp.zeros((*nothing.shape, length), int), jnp.zeros(nothing.shape, int), nothing, nothing),
             ended=jnp.zeros(batch, int),
             is_alive=constraints.limits > 0,
+            states=first_states(constraints, beams),
         )
 
     def advance(self, logits: Float[Array, "batch beams vocab"]) -> "Beam":
         options, constraints, beams = self.options, self.constraints, self.options.beam_size
         log_probabilities, parents, last = self._candidates(logits)
         lengths, limits = self.positions[:, None] + 1, constraints.limits[:, None]
-        ends = (last == options.eos) | (lengths >= limits)
+        states, ends = after_tokens(options, jax.tree.map(lambda state: take(state, parents), self.states), last)
+        ends |= lengths >= limits
 
         # A row that has finished is still stepped, and what it then computes must not count.
         of_ended = jnp.where(ends & self.is_alive[:, None], log_probabilities, -jnp.inf)[:, :beams]
@@ -71,14 +81,14 @@ class Beam(struct.PyTreeNode):
         is_alive = self.is_alive & could_win.any(axis=1)
         if options.stopping != "exact":
             alive, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probabilities), beams)
-            parents, last = take(parents, kept), take(last, kept)
+            parents, last, states = jax.tree.map(lambda field: take(field, kept), (parents, last, states))
             is_promising = (alive[:, :1] / length_penalty(lengths, constraints) > found.scores[:, -1:])[:, 0]
             is_alive &= ended < beams if options.stopping == "first" else is_promising
             tokens = self._extended(parents, last)
         else:
             alive = jnp.where(could_win, log_probabilities, -jnp.inf)
         positions = self.positions + self.is_alive
-        return Beam(options, constraints, positions, tokens, last, parents, alive, found, ended, is_alive)
+        return Beam(options, constraints, positions, tokens, last, parents, alive, found, ended, is_alive, states)
 
     def _candidates(self, logits: Float[Array, "batch beams vocab"]) -> tuple[Array, Array, Array]:
         """The best allowed extensions: their log-probabilities, their parents and their tokens."""
@@ -94,13 +104,16 @@ class Beam(struct.PyTreeNode):
         never = normaliser[..., None] - jnp.inf
         allowed = ban_tokens(logits, options, *written, never)
         normaliser = jax.nn.logsumexp(allowed, axis=-1) if options.renormalize else normaliser
-        count = options.beam_size * (1 if options.stopping == "exact" else 2)
+        if options.processors:
+            allowed = apply_processors(allowed - normaliser[..., None], options, self.states, *written)
+            normaliser = jnp.zeros_like(normaliser)
+        count = options.beam_size * (1 if options.stopping == "exact" else 1 + len(options.ends))
         candidates = top_candidates(allowed, self.log_probabilities - normaliser, count)
         if not options.force_last:
             return candidates
         places, must_end = jnp.arange(count), self.positions[:, None] + 1 >= self.constraints.limits[:, None]
         as_they_stand = self.log_probabilities.at[:, places].get(mode="fill", fill_value=-jnp.inf)
-        forced = (as_they_stand, places % options.beam_size, options.eos)
+        forced = (as_they_stand, places % options.beam_size, options.ends[0])
         return jax.tree.map(lambda forced, free: jnp.where(must_end, forced, free), forced, candidates)
 
     def _extended(self, parents: Int[Array, "batch beams"], last: Int[Array, "batch beams"]) -> Array:

@@ -5,7 +5,14 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from transformer.decoding.processors import ban_tokens, penalise_repeats
+from transformer.decoding.processors import (
+    States,
+    after_tokens,
+    apply_processors,
+    ban_tokens,
+    first_states,
+    penalise_repeats,
+)
 from transformer.decoding.search import Constraints, Hypotheses, SamplingParameters, SearchOptions
 
 
@@ -50,6 +57,7 @@ class Sample(struct.PyTreeNode):
     last: Int[Array, "batch 1"]
     log_probabilities: Float[Array, " batch"]
     is_alive: Bool[Array, " batch"]
+    states: States
 
     @classmethod
     def start(
@@ -68,6 +76,7 @@ class Sample(struct.PyTreeNode):
             last=constraints.last_given[:, None],
             log_probabilities=of_prefixes,
             is_alive=constraints.limits > 0,
+            states=first_states(constraints, 1),
         )
 
     @property
@@ -84,6 +93,8 @@ class Sample(struct.PyTreeNode):
         allowed = ban_tokens(
             penalise_repeats(logits, self.options.repetition_penalty, *written), self.options, *written
         )
+        if self.options.processors:
+            allowed = apply_processors(jax.nn.log_softmax(allowed), self.options, self.states, *written)
         allowed = allowed[:, 0]
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)
         # One uniform number a row and the inverse CDF, where `categorical` would draw a number for every token.
@@ -93,12 +104,14 @@ class Sample(struct.PyTreeNode):
         )
         rows, positions = jnp.arange(len(drawn)), self.positions + self.is_alive
         must_end = self.options.force_last & (positions >= self.constraints.limits)
-        last = jnp.where(must_end, self.options.eos, drawn)
+        last = jnp.where(must_end, self.options.ends[0], drawn)
+        states, has_ended = after_tokens(self.options, self.states, last[:, None])
         gained = jnp.where(self.is_alive & ~must_end, next_token[rows, 0, last], 0)
         return self.replace(
             positions=positions,
             tokens=self.tokens.at[rows, self.positions].set(last, mode="drop"),
             last=last[:, None],
             log_probabilities=self.log_probabilities + gained,
-            is_alive=self.is_alive & (last != self.options.eos) & (positions < self.constraints.limits),
+            is_alive=self.is_alive & ~has_ended[:, 0] & (positions < self.constraints.limits),
+            states=states,
         )

@@ -25,13 +25,29 @@ class SearchOptions(NamedTuple):
     repetition_penalty: float
     renormalize: bool
     force_last: bool
-    eos: int
+    ends: tuple[int, ...]  # The first is the one that is forced.
     banned: tuple[int, ...]
+    processors: tuple[Any, ...]  # Those with a state.
     nbest: int
 
     @classmethod
-    def of(cls, config: DecodeConfig, eos: int, banned: tuple[int, ...], nbest: int = 1) -> "SearchOptions":
-        of_all = (config.no_repeat_ngram, config.repetition_penalty, config.renormalize, config.force_last, eos, banned)
+    def of(
+        cls,
+        config: DecodeConfig,
+        ends: tuple[int, ...],
+        banned: tuple[int, ...],
+        nbest: int = 1,
+        processors: tuple[Any, ...] = (),
+    ) -> "SearchOptions":
+        of_all = (
+            config.no_repeat_ngram,
+            config.repetition_penalty,
+            config.renormalize,
+            config.force_last,
+            ends,
+            banned,
+            processors,
+        )
         if config.strategy == "beam" and config.stopping == "heuristic" and config.beam_size > 1:
             return cls("beam", config.beam_size, "heuristic", 0, *of_all, config.beam_size)  # It needs all that end.
         if config.strategy == "beam":
@@ -65,6 +81,7 @@ class Constraints(NamedTuple):
     uncounted: Int[Any, " batch"]  # By the length penalty.
     source_lengths: Int[Any, " batch"]  # So much of the prefix is a source, whose n-grams the output may repeat.
     parameters: SamplingParameters
+    states: tuple[Any, ...] = ()  # The first of each processor.
 
     @property
     def last_given(self) -> Int[Array, " batch"]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from transformer.config.schema import Config
@@ -15,7 +15,9 @@ from transformer.errors import UserError
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations, scorers_of
 from transformer.inference.documents import Measured
+from transformer.inference.live import LiveModel
 from transformer.runs.outputs import Outputs
+from transformer.sharding.mesh import splits_weights
 from transformer.sharding.processes import share_out
 
 Scores = dict[str, Any]
@@ -27,6 +29,8 @@ _COUNTS = ("sentences", "unknown_sentences", "long_sentences")
 class Model(Protocol):
     @property
     def config(self) -> Config: ...
+    @property
+    def live(self) -> LiveModel: ...
     def directed(self, source_language: str, target_language: str) -> "Model": ...
     def translate(self, sentences: Sequence[str], **options: Any) -> list[str]: ...
     def score_examples(self, pairs: Sequence[Pair], *, line_numbers: Sequence[int]) -> Sequence[Any]: ...
@@ -88,9 +92,14 @@ def evaluate(
 
     references = References.of(records, model.config.data.target_language, tokenize)
     scorers_of(metrics, references.language, tokenize)  # Refuses a wrong one before the work.
-    of_loss, translations = _measure_loss(model, records, **options), share_out(translate, len(records))
+    of_loss, translations = _measure_loss(model, records, **options), _shared_out(model, translate, len(records))
     scores = score_translations(translations, references, metrics) | of_loss | {"language": references.language}
     return scores, Outputs(translations, references)
+
+
+def _shared_out(model: Model, work: Callable[[range], Sequence[Any]], count: int) -> list[Any]:
+    """Processes that split the weights do all of it together."""
+    return list(work(range(count))) if splits_weights(model.live.mesh) else share_out(work, count)
 
 
 def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Scores:
@@ -101,8 +110,8 @@ def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Sc
         return [one.document or (*one, one.unknown) for one in scored]
 
     if model.config.data.is_running_text and not any(record[0] for record in records):
-        return _of_documents([Measured(*one) for one in share_out(score, len(records))], records)
-    scored = [one[:3] for one in share_out(score, len(records))]
+        return _of_documents([Measured(*one) for one in _shared_out(model, score, len(records))], records)
+    scored = [one[:3] for one in _shared_out(model, score, len(records))]
     kept = [(total, tokens) for total, tokens, _ in scored if total is not None]
     loss = -math.fsum(total for total, _ in kept) / (sum(tokens for _, tokens in kept) or 1) if kept else None
     unknown = sum(bool(count) for *_, count in scored)

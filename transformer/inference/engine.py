@@ -1,7 +1,7 @@
 """Continuous batching on the device: the decode state, one sentence to a row, and the functions that advance it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,11 @@ from transformer.data.batch import Sequences
 from transformer.decoding.beam import Beam
 from transformer.decoding.sampling import Sample
 from transformer.decoding.search import Constraints, Hypotheses, Search, SearchOptions
-from transformer.inference.ensemble import Ensemble, mean_probability
+from transformer.inference.ensemble import Ensemble, mean_probability, on_its_mesh
 from transformer.inference.scoring import of_labels
-from transformer.model.decoding import Context, prefill
-from transformer.sharding.rules import partition
+from transformer.model.decoding import Cached, Context, prefill
+from transformer.model.kv_cache import LayerCache
+from transformer.sharding.rules import constrain, partition
 
 _MOST_STEPS = 16  # Then the host has its turn: to see whether a smaller shape would do, and to hear Ctrl-C.
 
@@ -48,18 +49,33 @@ class DecodeState(NamedTuple):
         return Outcome(self.numbers, is_alive, self.caches[0].slots_needed * is_alive, self.search.found)
 
 
+@jax.jit
+@on_its_mesh
+def read_shared(ensemble: Ensemble, prompt: Sequences) -> list[list[LayerCache]]:
+    """Each member's cache of the tokens that all prompts begin with."""
+    return [cast(Cached, prefill(model, None, prompt, 1)[1]).of_target for model in ensemble.models()]
+
+
 @functools.partial(jax.jit, static_argnames=("options", "use_cache"))
+@on_its_mesh
 def start(
-    ensemble: Ensemble, inputs: Inputs, seed: Int[Array, ""], options: SearchOptions, use_cache: bool
+    ensemble: Ensemble,
+    inputs: Inputs,
+    shared: list[list[LayerCache]] | None,
+    seed: Int[Array, ""],
+    options: SearchOptions,
+    use_cache: bool,
 ) -> DecodeState:
     """Reads the sources and the prefixes. The state must be `resized` before it can advance."""
     models, constraints = ensemble.models(), inputs.constraints
-    outputs, caches = zip(
-        *(prefill(model, inputs.source, inputs.prompt, options.beam_size, use_cache) for model in models), strict=True
+    read = (
+        prefill(model, inputs.source, inputs.prompt, options.beam_size, use_cache, shared[member] if shared else ())
+        for member, model in enumerate(models)
     )
+    outputs, caches = zip(*read, strict=True)
     of_prefixes: Float[Array, " batch"] = jnp.zeros(len(inputs.numbers))
     if inputs.is_scored is not None:
-        labels = constraints.prefixes[:, : inputs.is_scored.shape[1]]
+        labels = jnp.take_along_axis(constraints.prefixes, inputs.prompt.positions, axis=1)
         of_prefixes = of_labels(ensemble, models, outputs, labels).sum(axis=1, where=inputs.is_scored)
 
     def key_of(identity: Array) -> Array:
@@ -83,6 +99,7 @@ def resized(ensemble: Ensemble, state: DecodeState, rows: Int[Array, " count"], 
 
 
 @functools.partial(jax.jit, donate_argnames=("state", "waiting"))
+@on_its_mesh
 def advance(
     ensemble: Ensemble, state: DecodeState, waiting: DecodeState, more_will_come: Bool[Array, ""]
 ) -> tuple[DecodeState, DecodeState, tuple[Outcome, Outcome]]:
@@ -90,6 +107,9 @@ def advance(
 
     A sentence that ends changes places with one that waits, so no row is idle and the host is not asked.
     """
+    if ensemble.is_split:
+        state, waiting = ensemble.split_rows(_advance_together(ensemble, state, waiting))
+        return state, waiting, ensemble.whole((state.outcome, waiting.outcome))
     rows, whole = partition(["batch"], ensemble.mesh), partition([], ensemble.mesh)
     on_each_device = jax.shard_map(
         _advance, mesh=ensemble.mesh, in_specs=(whole, rows, rows, whole), out_specs=rows, check_vma=False
@@ -107,15 +127,39 @@ def _advance(
         return (steps < _MOST_STEPS) & has_room.all() & jnp.where(more_will_come, is_alive.all(), is_alive.any())
 
     def step(carry: tuple[Array, DecodeState, DecodeState]) -> tuple[Array, DecodeState, DecodeState]:
-        steps, (numbers, search, caches), waiting = carry
-        logits, written = [], []
-        for graph, model, cache in zip(ensemble.graphs, ensemble.models(), caches, strict=True):
-            output, cache = cache.step(model, search.last, search.parents, search.positions)
-            logits.append(model.head.of_few(output) if ensemble.is_thin(graph) else model.head(output))
-            written.append(cache)
-        return steps + 1, *_refilled(DecodeState(numbers, search.advance(_together(logits)), written), waiting)
+        return carry[0] + 1, *_refilled(_step(ensemble, carry[1]), carry[2])
 
     return jax.lax.while_loop(goes_on, step, (jnp.int32(0), *_refilled(state, waiting)))[1:]
+
+
+def _advance_together(ensemble: Ensemble, state: DecodeState, waiting: DecodeState) -> tuple[DecodeState, DecodeState]:
+    """Devices that split the weights take each step together. A sentence waits for its own row, so no cache moves."""
+    swaps = ~state.search.is_alive & waiting.search.is_alive
+
+    def chosen(swapped: Any, kept: Any) -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(swaps.reshape(-1, *[1] * (a.ndim - 1)), a, b), swapped, kept)
+
+    def goes_on(carry: tuple[Array, DecodeState]) -> Array:
+        steps, state = carry
+        has_room = state.outcome.slots_needed <= state.caches[0].slots
+        return (steps < _MOST_STEPS) & has_room.all() & state.search.is_alive.any()
+
+    def step(carry: tuple[Array, DecodeState]) -> tuple[Array, DecodeState]:
+        return carry[0] + 1, ensemble.split_rows(_step(ensemble, carry[1]))
+
+    newcomers = waiting._replace(caches=[cache.with_slots(state.caches[0].slots) for cache in waiting.caches])
+    numbers, search = chosen(state[:2], waiting[:2])
+    state = jax.lax.while_loop(goes_on, step, (jnp.int32(0), ensemble.split_rows(chosen(newcomers, state))))[1]
+    return state, DecodeState(numbers, search, waiting.caches)
+
+
+def _step(ensemble: Ensemble, state: DecodeState) -> DecodeState:
+    (numbers, search, caches), logits, written = state, [], []
+    for graph, model, cache in zip(ensemble.graphs, ensemble.models(), caches, strict=True):
+        output, cache = cache.step(model, search.last, search.parents, search.positions)
+        logits.append(constrain(model.head.of_few(output) if ensemble.is_thin(graph) else model.head(output), "batch"))
+        written.append(cache)
+    return DecodeState(numbers, search.advance(_together(logits)), written)
 
 
 def _together(logits: list[Array]) -> Array:

@@ -1,27 +1,29 @@
 """One or more models that predict by the mean of their probabilities, as the compiled functions take them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer.model.blocks import Linear
+from transformer.model.kv_cache import LayerCache
 from transformer.model.state import Arrays, Graph
 from transformer.model.transformer import Transformer
 from transformer.sharding.devices import compute_dtype
-from transformer.sharding.mesh import local_mesh
-from transformer.sharding.rules import partition
+from transformer.sharding.mesh import local_mesh, splits_weights
+from transformer.sharding.rules import fitting_partition, shards
 
 _LEAST_THIN_D_MODEL = 256  # A narrower model's weights stay in the processor's cache, where layout does not matter.
 
 
 class Ensemble(struct.PyTreeNode):
-    """Each member's state is whole on each device of `mesh`, which is this process's and splits rows."""
+    """`mesh` is this process's devices, which each have all the weights, or one that splits them as in training."""
 
     stored: tuple[Arrays, ...]  # With the kernels transposed, where thin products are used.
     graphs: tuple[Graph, ...] = struct.field(pytree_node=False)
@@ -30,15 +32,18 @@ class Ensemble(struct.PyTreeNode):
     dtype: str = struct.field(pytree_node=False, default="float32")
 
     @classmethod
-    def of(cls, members: Sequence[tuple[Graph, Arrays]], max_length: int) -> "Ensemble":
-        """In the layout that decodes fastest here. It takes over the dictionaries, so that no weight is held twice."""
+    def of(cls, members: Sequence[tuple[Graph, Arrays]], max_length: int, mesh: Mesh | None = None) -> "Ensemble":
+        """In the layout that decodes fastest here. It takes over the dictionaries, so that no weight is held twice.
+
+        With a `mesh`, the weights must lie on it already.
+        """
         ensemble = cls(
             tuple(arrays for _, arrays in members),
             tuple(_interned(graph) for graph, _ in members),
             max_length,
-            local_mesh(),
+            mesh or local_mesh(),
         )
-        for graph, arrays in members:
+        for graph, arrays in () if ensemble.is_split else members:
             arrays.update(jax.device_put(arrays, NamedSharding(ensemble.mesh, PartitionSpec())))
             ensemble._transpose_kernels(graph, arrays)
         return ensemble
@@ -51,6 +56,14 @@ class Ensemble(struct.PyTreeNode):
     @property
     def has_encoder(self) -> bool:
         return self.graphs[0].config.has_encoder
+
+    @property
+    def is_split(self) -> bool:
+        return splits_weights(self.mesh)
+
+    @property
+    def row_shards(self) -> int:
+        return shards("batch", self.mesh)
 
     @property
     def is_on_one_cpu(self) -> bool:
@@ -71,14 +84,35 @@ class Ensemble(struct.PyTreeNode):
         return models
 
     def is_thin(self, graph: Graph) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu" and graph.config.d_model >= _LEAST_THIN_D_MODEL
+        return (
+            not self.is_split
+            and self.mesh.devices.flat[0].platform == "cpu"
+            and graph.config.d_model >= _LEAST_THIN_D_MODEL
+        )
 
     def split_rows(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, NamedSharding(self.mesh, partition(["batch"], self.mesh)))
+        """And the heads of a KV cache."""
+
+        def placed(one: Any) -> Any:
+            axes = ("batch", "heads") if isinstance(one, LayerCache) else ("batch",)
+            spec = fitting_partition(axes, np.shape(jax.tree.leaves(one)[0]), self.mesh)
+            sharding = NamedSharding(self.mesh, spec)
+            is_traced = self.is_split and isinstance(jax.tree.leaves(one)[0], jax.core.Tracer)
+            return jax.lax.with_sharding_constraint(one, sharding) if is_traced else jax.device_put(one, sharding)
+
+        return jax.tree.map(placed, arrays, is_leaf=lambda one: isinstance(one, LayerCache))
+
+    def whole(self, arrays: Any) -> Any:
+        """Under `jax.jit`, for results that every process must read."""
+        return (
+            jax.lax.with_sharding_constraint(arrays, NamedSharding(self.mesh, PartitionSpec()))
+            if self.is_split
+            else arrays
+        )
 
     def whole_rows(self, rows: int) -> int:
         """The next number of rows that the devices share evenly."""
-        return -(-rows // self.mesh.size) * self.mesh.size
+        return -(-rows // self.row_shards) * self.row_shards
 
     def _transpose_kernels(self, graph: Graph, arrays: Arrays) -> Arrays:
         """In place."""
@@ -86,6 +120,19 @@ class Ensemble(struct.PyTreeNode):
             if name.endswith(".kernel") and arrays[name].ndim == 2:
                 arrays[name] = arrays[name].T
         return arrays
+
+
+def on_its_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of an ensemble. With split weights, the model's constraints on its activations apply."""
+
+    @functools.wraps(function)
+    def call(ensemble: Ensemble, *arguments: Any, **named: Any) -> Any:
+        if not ensemble.is_split:
+            return function(ensemble, *arguments, **named)
+        with jax.sharding.use_abstract_mesh(ensemble.mesh.abstract_mesh):
+            return function(ensemble, *arguments, **named)
+
+    return call
 
 
 @functools.lru_cache(16)

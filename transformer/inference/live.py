@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from transformer.errors import UserError
 from transformer.inference.ensemble import Ensemble
@@ -21,6 +22,8 @@ class LiveModel:
         self._weights: Ensemble | Transformer = loaded
         self._graphs, self.max_length = loaded.graphs, loaded.max_length
         self.most_positions = min(graph.most_positions for graph in loaded.graphs)
+        self.mesh = loaded.mesh
+        self._shardings = {name: array.sharding for name, array in loaded.stored[0].items()} if loaded.is_split else {}
         self._as_loaded: dict[str, Any] = {}
 
     @property
@@ -33,7 +36,10 @@ class LiveModel:
             graph, arrays = loaded, {name: arrays[name] for name in (*loaded.parameters, *loaded.buffers)}
         else:  # A list that is later edited in place must not change the graph that was compiled.
             graph = dataclasses.replace(graph, graphdef=copy.deepcopy(graph.graphdef))
-        return Ensemble.of([(graph, arrays)], self.max_length)
+        if self._shardings:
+            whole = NamedSharding(self.mesh, PartitionSpec())
+            arrays = {name: jax.device_put(array, self._shardings.get(name, whole)) for name, array in arrays.items()}
+        return Ensemble.of([(graph, arrays)], self.max_length, self.mesh)
 
     @property
     def module(self) -> Transformer:
@@ -52,9 +58,12 @@ class LiveModel:
 
     def parameters(self, library: str) -> Arrays:
         """For an export."""
+        self.require_one(library)
+        return self.checkpoint_items()["parameters"]
+
+    def require_one(self, library: str) -> None:
         if len(self._graphs) > 1:
             raise UserError(f"{library} has no ensembles. Export one --workdir at a time.")
-        return self.checkpoint_items()["parameters"]
 
     def checkpoint_items(self) -> dict[str, Arrays]:
         """A workdir holds a config and weights, so any other edit is refused: it would be lost."""

@@ -1,7 +1,10 @@
 """Opens workdirs for use. It never writes to them, so a run in progress is safe."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from jax.sharding import Mesh
 
 from transformer.config import fields, schema
 from transformer.config.schema import Config
@@ -12,10 +15,10 @@ from transformer.inference.translator import Origin, Translator
 from transformer.model.state import Arrays, Graph, ModelDef, split
 from transformer.runs import code, migrations
 from transformer.runs.checkpoints import Checkpoints
-from transformer.runs.weights import chosen_steps, load_weights
+from transformer.runs.weights import chosen_steps, in_float32, load_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding.devices import compute_dtype
-from transformer.sharding.mesh import local_mesh
+from transformer.sharding.mesh import local_mesh, make_mesh, splits_weights
 from transformer.storage import Location, explaining_denial
 from transformer.tokenizers.protocol import framing_of
 
@@ -27,17 +30,19 @@ def load(
     checkpoint: str | int | None = None,
     average_last: int | None = None,
     trust_code: bool = False,
+    mesh: str | Mapping[str, int] | None = None,
 ) -> Translator:
     """The model in a workdir, or an ensemble of several, which decodes with the first one's settings.
 
     `checkpoint` is best, last, average, ema or a step; by default, each run's own `decode.checkpoint`. A run that names
-    a researcher's module opens only with `trust_code`, because opening it imports that module.
+    a researcher's module opens only with `trust_code`, because opening it imports that module. `mesh`, such as
+    "fsdp=2,tensor=2", splits the weights among the devices.
     """
     workdirs = [Workdir(path) for path in ([workdir] if isinstance(workdir, str | os.PathLike) else workdir)]
     if not workdirs:
         raise UserError("Name at least one workdir.")
     configs, tokenizers = [run.read_config() for run in workdirs], [run.read_tokenizer() for run in workdirs]
-    mesh, members = local_mesh(), []
+    devices, members, choices = _mesh_for(configs[0], mesh), [], []
     for run, config, tokenizer in zip(workdirs, configs, tokenizers, strict=True):
         if tokenizer.sha256 != tokenizers[0].sha256:
             raise UserError(
@@ -54,15 +59,31 @@ def load(
             raise UserError(
                 f"Only one of {run} and {workdirs[0]} has an encoder. An ensemble reads its source one way."
             )
-        which, count = _choice_of_weights(config, checkpoint, average_last)
+        choices.append(_choice_of_weights(config, checkpoint, average_last))
+        which, count = choices[-1]
         checkpoints = Checkpoints(run, config, tokenizer)
         if plugins := list(config.model.plugins.values()):
             code.require_trust(run, plugins, trust_code, chosen_steps(checkpoints.saved(), which, 1, checkpoints)[-1])
-        model_def = ModelDef.of(config, tokenizer.size, dtype=compute_dtype(config.decode.dtype, mesh.devices.flat[0]))
-        members.append(_merged(model_def, load_weights(checkpoints, which, count, model_def, mesh)))
-    ensemble = Ensemble.of(members, min(config.data.max_length for config in configs))
-    origin = Origin(workdirs[0], trust_code)
+        dtype = compute_dtype(config.decode.dtype, devices.devices.flat[0])
+        weights = load_weights(
+            checkpoints, which, count, model_def := ModelDef.of(config, tokenizer.size, dtype=dtype), devices
+        )
+        members.append(_merged(model_def, in_float32(weights) if dtype == "float32" else weights))
+    ensemble = Ensemble.of(members, min(config.data.max_length for config in configs), devices)
+    origin = Origin(workdirs[0], trust_code, choices[0])
     return Translator(configs[0], tokenizers[0], LiveModel(ensemble), origin)
+
+
+def _mesh_for(config: Config, asked: str | Mapping[str, int] | None) -> Mesh:
+    if not asked:
+        return local_mesh()
+    sizes = (
+        asked
+        if isinstance(asked, Mapping)
+        else {name.strip(): size for name, _, size in (one.partition("=") for one in fields.listed(str(asked)))}
+    )
+    mesh = make_mesh(dataclasses.replace(config, mesh=fields.build(schema.MeshConfig, sizes, "mesh.")))
+    return mesh if splits_weights(mesh) else local_mesh()
 
 
 def _merged(model_def: ModelDef, weights: Arrays) -> tuple[Graph, Arrays]:

@@ -7,6 +7,7 @@ from typing import Any
 from transformer.config import fields
 from transformer.config.metrics import metric_names
 from transformer.config.schema import Config, DataConfig, DecodeConfig
+from transformer.corpora import templates
 from transformer.corpora.languages import find_label, lacking, means
 from transformer.errors import UserError, suggest
 from transformer.inference.texts import one_text
@@ -64,6 +65,25 @@ def chosen_metrics(config: Config, asked: str | Sequence[str] | None) -> list[st
     if not config.translates:
         raise UserError("A language model is scored by its loss alone. Leave out --metrics.")
     return metric_names(fields.convert(str, asked, "--metrics"), "--metrics")
+
+
+def prompting(config: Config, template: str | None, source: str | None, target: str | None) -> DataConfig:
+    """The `data` group of a language model that is given pairs to follow."""
+    data = config.data
+    is_a_language_model = data.task == "causal_lm" or data.prompted or (data.chat and config.translates)
+    if not is_a_language_model or (config.model.has_encoder and not data.chat):
+        raise UserError("Only a language model can be prompted. This model reads its sources as it was trained to.")
+    if (
+        not (template := data.source_template if template is None else one_text(template, "source_template"))
+        and not config.translates
+    ):
+        raise UserError("Say what to ask the model for, as in --source_template='Translate to German: {source}'.")
+    source = source or data.source_language or "en"
+    target = target or (data.target_language if config.translates else "de")
+    if template and not templates.Templates(template).columns and not templates.is_frame(template):
+        raise UserError("--source_template needs {source}, where the text goes.")
+    asked = dataclasses.replace(data, task="seq2seq", source_template=template, prompted=not data.chat)
+    return asked.towards(source, target)
 
 
 def direct(data: DataConfig, tokenizer: Tokenizer, source: str | None, target: str | None) -> DataConfig:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import warn_of_line
+from transformer.corpora.conversations import Conversation
 from transformer.corpora.corpus import nfc
 from transformer.corpora.languages import Pair
 from transformer.corpora.sentences import halves, split
@@ -27,18 +28,24 @@ class Reader:
         """What to translate apart. No sentence is longer than the model has learnt, and no text than it can read."""
         data, groups = self.config.data, [[text] for text in texts]
         if by_sentence:
-            sentences = (split(tidy(text), data.source_language) for text in texts)
+            sentences = (
+                [] if isinstance(text, Conversation) else split(tidy(text), data.source_language) for text in texts
+            )
             groups = [several if len(several) > 1 else whole for several, whole in zip(sentences, groups, strict=True)]
         if data.truncate:
             return groups
-        most = min(self._room(), data.max_length) if by_sentence else self._room()
+        most = min(self._room(), data.max_length + self.tokenizer.tokens_in_shots) if by_sentence else self._room()
 
         def within(text: str, length: int) -> list[str]:
-            if length <= most or len(text) < 2:
+            if length <= most or len(text) < 2 or isinstance(text, Conversation):
                 return [text]
             both = list(filter(None, halves(text)))
             return [part for half, ids in zip(both, self._framed(both), strict=True) for part in within(half, len(ids))]
 
+        if self.tokenizer.tokens_in_shots >= most:
+            raise UserError(
+                f"The examples alone have {self.tokenizer.tokens_in_shots:,} tokens, which is too many. Lower --shots."
+            )
         lengths = map(len, self._framed([text for group in groups for text in group]))
         return [[part for text in group for part in within(text, next(lengths))] for group in groups]
 
@@ -90,7 +97,9 @@ class Reader:
         return int(min(self.longest, self.positions - min(output, self.longest / 2)))
 
     def _framed(self, texts: Sequence[str]) -> list[list[int]]:
-        tidied = [nfc(text if self.decode.keep_whitespace else tidy(text)) for text in texts]
+        tidied = [
+            nfc(text if self.decode.keep_whitespace or isinstance(text, Conversation) else tidy(text)) for text in texts
+        ]
         sources = self.tokenizer.framed(tidied, "source")
         if self.config.translates or self.config.model.has_encoder:
             return sources

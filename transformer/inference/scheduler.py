@@ -4,18 +4,19 @@ import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from transformer.config.schema import DecodeConfig
 from transformer.console import warn_once
+from transformer.data.batch import padded
 from transformer.decoding.search import Hypotheses, SearchOptions
 from transformer.inference import engine
 from transformer.inference.engine import DecodeState, Outcome
 from transformer.inference.ensemble import Ensemble, round_up, round_up_finely
-from transformer.inference.requests import Request, Shape, lay_out, prompt_width
+from transformer.inference.requests import Request, Shape, lay_out, prompt_width, with_shared_start
 from transformer.model.behaviour import CACHE_ADVICE, cache_serves
 from transformer.sharding.runtime import return_freed_memory
 from transformer.tokenizers.protocol import Tokenizer
@@ -37,6 +38,7 @@ def search(
     tokenizer: Tokenizer,
     requests: Sequence[Request],
     config: DecodeConfig,
+    processors: tuple[Any, ...],
     count: int,
     on_done: Callable[[int], object],
 ) -> list[list[Found]]:
@@ -46,18 +48,22 @@ def search(
     if not ensemble.has_encoder:
         requests = [request.as_a_prompt() for request in requests]
     banned = tokenizer.never_written + (() if config.strategy == "beam" else tokenizer.never_sampled)
-    options = SearchOptions.of(config, tokenizer.eos, banned, count)
+    options = SearchOptions.of(config, tokenizer.ends, banned, count, processors)
     order = sorted(range(len(requests)), key=lambda n: -len(requests[n].source) - len(requests[n].prefix))
     length = round_up(max(request.limit for request in requests), least=128)
+    use_cache, shared = _cache_serves(ensemble, length), None
+    if use_cache and not ensemble.has_encoder and not any(graph.config.prefix_attention for graph in ensemble.graphs):
+        requests = with_shared_start(requests)
+    if (first := requests[0]).shared:
+        shared = engine.read_shared(ensemble, padded([[first.start, *first.prefix][: first.shared]], first.shared))
     # The operations of a step are too small to keep two CPU cores busy, so there two decode states run side by side.
     rows = Shape.of([requests[order[0]]], options.beam_size, config.batch_size).rows
     shares = 2 if ensemble.is_on_one_cpu and len(requests) > rows > 1 else 1
-    use_cache = _cache_serves(ensemble, length)
     schedulers = [
         _Scheduler(
-            ensemble, {n: requests[n] for n in order[first::shares]}, options, config, shares, length, use_cache
+            ensemble, {n: requests[n] for n in order[share::shares]}, options, config, shares, length, use_cache, shared
         ).run()
-        for first in range(shares)
+        for share in range(shares)
     ]
     results: dict[int, list[Found]] = {}
     for finished in _side_by_side(schedulers):
@@ -78,9 +84,10 @@ class _Scheduler:
         shares: int,
         length: int,
         use_cache: bool,
+        shared: Any,
     ) -> None:
         self._ensemble, self._options, self._config, self._length = ensemble, options, config, length
-        self._batch_size, self._use_cache = config.batch_size // shares, use_cache
+        self._batch_size, self._use_cache, self._shared = config.batch_size // shares, use_cache, shared
         self._most_rows = round_up(len(queue), least=1)
         self._queue = collections.deque(queue.items())
         self._begun: dict[int, Request] = {}
@@ -135,15 +142,17 @@ class _Scheduler:
             rows = min(rows, max(_TOKENS_READ_ON_A_CPU // self._queue[0][1].padded_tokens, 1))
         requests = dict(self._queue.popleft() for _ in range(min(rows, len(self._queue))))
         self._begun |= requests
-        inputs = self._ensemble.split_rows(lay_out(requests, rows, self._length, self._config))
-        started = engine.start(self._ensemble, inputs, self._config.seed, self._options, self._use_cache)
+        inputs = self._ensemble.split_rows(
+            lay_out(requests, rows, self._length, self._config, self._options.processors)
+        )
+        started = engine.start(self._ensemble, inputs, self._shared, self._config.seed, self._options, self._use_cache)
         return self._resized(started, range(len(requests)), shape)
 
     def _resized(self, state: DecodeState, kept: Sequence[int] | np.ndarray, shape: Shape) -> DecodeState:
         """The rows that are kept are dealt out among the devices."""
         rows = np.full(shape.rows, -1, np.int32)
         rows[: len(kept)] = kept
-        dealt = rows.reshape(-1, self._ensemble.mesh.size).T.ravel()
+        dealt = rows.reshape(-1, self._ensemble.row_shards).T.ravel()
         return engine.resized(self._ensemble, state, dealt, shape.width, shape.slots)
 
     def _finished(self, outcome: Outcome) -> dict[int, list[Found]]:

@@ -1,6 +1,7 @@
 """The log-probability of given examples, in packed batches of few shapes."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -9,8 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from transformer.data.batch import Batch, Examples
 from transformer.data.packing import pack
-from transformer.inference.ensemble import Ensemble, mean_probability, round_up
+from transformer.inference.ensemble import Ensemble, mean_probability, on_its_mesh, round_up
+from transformer.kernels.fused_attention import blockwise, wants_blockwise
 from transformer.kernels.loss import label_log_probabilities
+from transformer.model.attention import DotProductAttention
 from transformer.model.blocks import Activations
 from transformer.model.sown import ignoring_sown
 from transformer.model.transformer import Transformer
@@ -34,7 +37,7 @@ def log_probabilities(ensemble: Ensemble, examples: Examples) -> Float[np.ndarra
         )
         their_rows = pack(lengths[chosen], row_lengths)
         most_rows = max(_TOKENS_A_DEVICE // length, 1) if their_rows.any() else 1
-        rows, order = most_rows * ensemble.mesh.size, np.argsort(their_rows, kind="stable")
+        rows, order = most_rows * ensemble.row_shards, np.argsort(their_rows, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(their_rows[order] // rows)) + 1):
             indices = chosen[places]
             batch = examples.batch(indices, their_rows[places] % rows, rows, row_lengths)
@@ -57,7 +60,7 @@ def of_labels(
     labels: Int[Array, "batch length"],
 ) -> Float[Array, "batch length"]:
     """The ensemble's log-probability of each label, from the output of each member's decoder."""
-    by_device = labels.reshape(ensemble.mesh.size, -1)
+    by_device = labels.reshape(ensemble.row_shards, -1)
 
     def of_member(model: Transformer, output: Array) -> Array:
         chunk = loss_chunk(ensemble.mesh.devices.flat[0], model.head.vocab_size)
@@ -68,7 +71,12 @@ def of_labels(
 
 
 @jax.jit
+@on_its_mesh
 def _of_tokens(ensemble: Ensemble, batch: Batch) -> Float[Array, "batch length"]:
     models = ensemble.models()
+    lengths = [side.tokens.shape[1] for side in batch[:2] if side is not None]
+    for model in models:  # Long rows are read a block at a time.
+        if wants_blockwise(model.config, math.gcd(*lengths)):
+            model.set_attributes(DotProductAttention, fused_kernel=blockwise, raise_if_not_found=False)
     outputs = [ignoring_sown(lambda model: model(batch.source, batch.target), model) for model in models]
-    return of_labels(ensemble, models, outputs, batch.labels)
+    return ensemble.whole(of_labels(ensemble, models, outputs, batch.labels))

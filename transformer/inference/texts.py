@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from transformer.corpora.conversations import Conversation, read_messages
 from transformer.corpora.languages import Pair
 from transformer.errors import UserError
 
@@ -13,7 +14,7 @@ from transformer.errors import UserError
 def text_list(texts: Any) -> list[str]:
     if isinstance(texts, str):
         raise UserError(f"Pass a list of sentences, as in [{texts[:40]!r}], and not one string.")
-    return [one_text(text, f"Sentence {number}") for number, text in enumerate(_items(texts, "sentences"), 1)]
+    return [one_source(text, f"Sentence {number}") for number, text in enumerate(_items(texts, "sentences"), 1)]
 
 
 def pair_list(pairs: Any, has_source: bool) -> list[Pair]:
@@ -22,9 +23,16 @@ def pair_list(pairs: Any, has_source: bool) -> list[Pair]:
         if not _is_ordered(pair) or len(sides := list(pair)) != 2:
             example = "zip(sources, targets)" if has_source else "[('', text) for text in texts]"
             raise UserError(f"Pair {number} is {reprlib.repr(pair)}, not a (source, target). Pass {example}.")
-        source = one_text(sides[0], f"The source of pair {number}")
+        source = one_source(sides[0], f"The source of pair {number}")
         checked.append((source, one_text(sides[1], f"The target of pair {number}")))
     return checked
+
+
+def one_source(source: Any, name: str) -> str:
+    """A text, or a list of messages."""
+    if isinstance(source, list | tuple) and source and isinstance(source[0], Mapping):
+        return Conversation(read_messages(source, name))
+    return source if isinstance(source, Conversation) else one_text(source, name)
 
 
 def one_text(text: Any, name: str) -> str:

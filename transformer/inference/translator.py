@@ -5,30 +5,31 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from transformer.config.fields import listed
 from transformer.config.schema import Config, DecodeConfig
-from transformer.console import counting_lines, progress_bar, warn_of_line
+from transformer.console import counting_lines, warn_of_line
+from transformer.corpora.conversations import Conversation, read_messages
 from transformer.corpora.corpus import nfc
 from transformer.corpora.languages import Pair
 from transformer.corpora.sentences import join
 from transformer.corpora.sets import with_references
 from transformer.data.batch import Example, Examples
-from transformer.data.tasks import make_task
-from transformer.decoding.mbr import expected_chrf
+from transformer.data.tasks import make_task, with_earlier_replies
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
 from transformer.inference.attention_weights import heads_of
 from transformer.inference.documents import Measured, measure_documents
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.live import LiveModel
-from transformer.inference.options import chosen_metrics, direct, require_nbest, with_options
+from transformer.inference.options import chosen_metrics, direct, prompting, with_options
 from transformer.inference.reading import Reader
 from transformer.inference.requests import Request
-from transformer.inference.scheduler import Found, search
+from transformer.inference.searching import Hypothesis, Searcher
 from transformer.inference.texts import one_text, pair_list, text_list
 from transformer.model.transformer import Transformer
 from transformer.plots.attention import AttentionMaps
@@ -42,15 +43,6 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _MOST_GENERATED = 16384
-
-
-class Hypothesis(NamedTuple):
-    """`score` ranks it: the log-probability over the length penalty, or for MBR the expected chrF."""
-
-    text: str
-    score: float
-    log_probability: float
-    pieces: list[str]
 
 
 class _Scored(NamedTuple):
@@ -75,14 +67,21 @@ class PairScore(_Scored):
 class Origin(NamedTuple):
     workdir: Workdir
     trust_code: bool
+    choice: tuple[str, int]  # The checkpoint, and how many to average.
 
 
 def _taking_languages(method: Method) -> Method:
     @functools.wraps(method)
     def call(model: "Translator", *arguments: Any, **options: Any) -> Any:
         languages = options.pop("source_language", None), options.pop("target_language", None)
+        prompt = {name: options.pop(name) for name in ("source_template", "examples") if name in options}
         with counting_lines():
-            return method(model.directed(*languages), *arguments, **options)
+            directed = (
+                model.prompted(**prompt, source_language=languages[0], target_language=languages[1])
+                if prompt
+                else model.directed(*languages)
+            )
+            return method(directed, *arguments, **options)
 
     return cast(Method, call)
 
@@ -91,8 +90,8 @@ def _taking_languages(method: Method) -> Method:
 class Translator:
     """A trained model, or an ensemble, with its tokenizer.
 
-    `**options` are keys of the config's `decode` group, or the arguments of `directed`. `line_numbers` say where each
-    text stands in a larger input, for warnings and for sampling; they count from 1 by default.
+    `**options` are keys of the config's `decode` group, or the arguments of `directed` and `prompted`. `line_numbers`
+    say where each text stands in a larger input, for warnings and for sampling; they count from 1 by default.
     """
 
     config: Config
@@ -117,7 +116,13 @@ class Translator:
         source = code.kept_code(self.origin.workdir) if self.origin else {}  # `evaluate` runs its task too.
         source |= code.source_of(self.config.model.plugins.values())
         saving.save_weights(
-            folder, saving.of_weights_alone(self.config), self.tokenizer, items, source, saved_from=origin
+            folder,
+            saving.of_weights_alone(self.config),
+            self.tokenizer,
+            items["parameters"].items(),
+            items.get("buffers", {}),
+            source,
+            saved_from=origin,
         )
 
     def directed(self, source_language: str | None = None, target_language: str | None = None) -> "Translator":
@@ -127,6 +132,19 @@ class Translator:
             return self
         config = dataclasses.replace(self.config, data=data)
         return dataclasses.replace(self, config=config, tokenizer=self.tokenizer.directed(data))
+
+    def prompted(
+        self,
+        source_template: str | None = None,
+        examples: Iterable[Pair] = (),
+        source_language: str | None = None,
+        target_language: str | None = None,
+    ) -> "Translator":
+        """A language model as a translator. Each source goes in the template, after the `examples` in the same form."""
+        data = prompting(self.config, source_template, source_language, target_language)
+        tokenizer = self.tokenizer.directed(data)
+        tokenizer.shots = [(nfc(source), nfc(target)) for source, target in pair_list(examples, has_source=True)]
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, data=data), tokenizer=tokenizer)
 
     @_taking_languages
     def translate(
@@ -164,47 +182,70 @@ class Translator:
     ) -> list[list[Hypothesis]]:
         """Up to `count` translations of each sentence, best first. A blank sentence has none."""
         if not self.config.translates:
-            advice = "Use `generate`." if self._continues_text else "Fine-tune it on pairs first."
+            advice = (
+                "Use `generate`, or prompt it with --source_template."
+                if self._continues_text
+                else "Fine-tune it on pairs first."
+            )
             raise UserError(
                 f"This is a language model, trained on no source language, so it cannot translate. {advice}"
             )
         config, texts = with_options(self.config.decode, options), text_list(sentences)
         lines, forced = _numbered(line_numbers, len(texts)), self._forced(prefix, "--prefix")
-        sources = self._reader(config).sources(texts, lines)
+        sources, searcher = self._reader(config).sources(texts, lines), self._searcher(config, options)
         requests = [
-            self._request(source, forced, line, config) if text.strip() else None
+            searcher.request(source, forced, line, text) if text.strip() else None
             for text, source, line in zip(texts, sources, lines, strict=True)
         ]
-        found = iter(self._decode([request for request in requests if request], config, count))
+        found = iter(searcher.search(self._ensemble(config), [request for request in requests if request], count))
         ranked = [next(found) if request else [] for request in requests]
         for request, hypotheses in zip(requests, ranked, strict=True):
-            if request and self._reaches_its_limit(hypotheses[0], request, config):
+            if request and searcher.reaches_its_limit(hypotheses[0], request):
                 warn_of_line(request.line, "the output stops at its limit, --max_extra_length or --max_tokens.")
-        return ranked
+        return [[one._replace(text=self._as_a_line(one.text)) for one in hypotheses] for hypotheses in ranked]
 
-    def generate(self, prompts: Iterable[str], *, max_tokens: int = 50, **options: Any) -> list[str]:
-        """Each prompt, continued by a language model to the end token or by `max_tokens` tokens."""
-        if self.config.translates:
-            kind = "an encoder-decoder model" if self.config.model.has_encoder else "a translator"
-            raise UserError(f"This is {kind}, so it has no text to continue. Use `translate --prefix`.")
-        if not self._continues_text:
-            task = self.config.data.task
-            raise UserError(
-                f"This model was trained with data.task={task}, and cannot continue text. Fine-tune it first."
-            )
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        *,
+        max_tokens: int = 50,
+        chat: bool = False,
+        with_prompt: bool = True,
+        line_numbers: Sequence[int] | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """Each prompt, continued to an end token or by `max_tokens` tokens. For a list of messages, the reply alone.
+
+        With `chat`, a text is the user's message too.
+        """
+        texts = [
+            Conversation(read_messages([{"role": "user", "content": one}], "A prompt"))
+            if chat and not isinstance(one, Conversation)
+            else one
+            for one in text_list(prompts)
+        ]
         if "max_extra_length" in options:
             raise UserError("There is no source, so --max_extra_length does nothing. Use --max_tokens.")
         if not 1 <= max_tokens <= _MOST_GENERATED:
             raise UserError(f"--max_tokens is {max_tokens}; it must be from 1 to {_MOST_GENERATED}.")
-        config = with_options(self.config.decode, options | {"max_tokens": max_tokens})
-        requests = [self._continuation(prompt, line, config) for line, prompt in enumerate(text_list(prompts), 1)]
-        found = [best for (best,) in self._decode(requests, config, 1)]
-        given = ([request.start] * self.tokenizer.is_of_documents + request.source for request in requests)
-        texts = [
-            self.tokenizer.decode(ids + self.tokenizer.ids(best.pieces)) for ids, best in zip(given, found, strict=True)
-        ]
+        config, lines = (
+            with_options(self.config.decode, options | {"max_tokens": max_tokens}),
+            _numbered(line_numbers, len(texts)),
+        )
+        searcher, outputs = self._searcher(config, options), {}
+        for are_conversations in sorted({isinstance(text, Conversation) for text in texts}):
+            own = [n for n, text in enumerate(texts) if isinstance(text, Conversation) == are_conversations]
+            prompts_of = self._replies if are_conversations else self._continuations
+            searcher_of_them, requests = prompts_of([texts[n] for n in own], [lines[n] for n in own], searcher)
+            for n, request, (best,) in zip(
+                own, requests, searcher_of_them.search(self._ensemble(config), requests, 1), strict=True
+            ):
+                shown = [request.start] * (not self.tokenizer.needs_start) + request.source + request.prefix
+                new = self.tokenizer.ids(best.pieces[len(request.prefix) :])
+                before, after = searcher_of_them.text_after([] if are_conversations else shown, new)
+                outputs[n] = before * with_prompt + after
         is_of_lines = not self.tokenizer.is_of_documents and self.config.data.documents == "line"
-        return [_LINE_BREAK.sub(" ", text) for text in texts] if is_of_lines else texts
+        return [_LINE_BREAK.sub(" ", outputs[n]) if is_of_lines else outputs[n] for n in range(len(texts))]
 
     @_taking_languages
     def score(
@@ -240,7 +281,7 @@ class Translator:
                 groups[index] = []
                 too_long.add(index)
         examples = [example for group in groups for example in group]
-        with_values = self.config.data.has_own_task
+        with_values = self.config.data.has_own_task or self.tokenizer.is_chat
         totals = iter(self._log_probabilities(Examples.of(examples, self.tokenizer.start, with_values), config))
 
         def of_group(index: int, group: list[Example]) -> PairScore:
@@ -282,8 +323,9 @@ class Translator:
         config = with_options(self.config.decode, options)
         if target is None:
             (given,) = self._reader(config).sources([source], [1])
-            ((best,),) = self._decode([self._request(given, [], 1, config)], config, 1)
-            target, example = best.text, Example(given, self.tokenizer.ids(best.pieces))
+            searcher = self._searcher(config, options)
+            ((best,),) = searcher.search(self._ensemble(config), [searcher.request(given, [], 1, source)], 1)
+            target, example = self._as_a_line(best.text), Example(given, self.tokenizer.ids(best.pieces))
         else:
             (example,) = self._reader(config).examples([(source, one_text(target, "The target"))], [1])
             self._reader(config).require_whole([example], [1])
@@ -318,7 +360,8 @@ class Translator:
 
     def _examples_of_each(self, pairs: Sequence[Pair], lines: Sequence[int], reader: Reader) -> list[list[Example]]:
         if not self.config.data.has_own_task:
-            return [[example] for example in reader.examples(pairs, lines)]
+            both = zip(reader.examples(pairs, lines), pairs, strict=True)
+            return [[with_earlier_replies(example, source, self.tokenizer)] for example, (source, _) in both]
         if self.origin and is_plugin(task := self.config.data.task):
             code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
 
@@ -330,64 +373,74 @@ class Translator:
 
         return list(map(of_pair, pairs, lines))
 
-    def _reaches_its_limit(self, best: Hypothesis, request: Request, config: DecodeConfig) -> bool:
-        has_ended = self.tokenizer.ids(best.pieces[-1:]) == [self.tokenizer.eos]
-        return len(best.pieces) >= request.limit and (config.force_last or not has_ended)
+    def _searcher(self, config: DecodeConfig, options: Mapping[str, Any]) -> Searcher:
+        if self.origin and config.processors and "processors" not in options:
+            code.require_trust(self.origin.workdir, listed(config.processors), self.origin.trust_code)
+        return Searcher(self.config, config, self.tokenizer, self.live.most_positions)
+
+    def _as_a_line(self, text: str) -> str:
+        line = _LINE_BREAK.sub(" ", text)
+        return line.strip() if self.tokenizer.is_prompted else line
 
     def _forced(self, text: str, flag: str) -> list[int]:
         text = nfc(one_text(text, flag))
-        ids = self.tokenizer.encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
+        encode = self.tokenizer.of_prompt if flag == "--prompt" else self.tokenizer.encode
+        text = f" {text}" if text and flag == "--prefix" and self.tokenizer.is_prompted else text
+        ids = encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
+        return self._not_too_long(ids, flag)
+
+    def _not_too_long(self, ids: list[int], flag: str) -> list[int]:
         if len(ids) > (
             most := self._reader(self.config.decode).longest - 1 - len(self.tokenizer.special_tokens["target"].before)
         ):
             raise UserError(f"{flag} has {len(ids):,} tokens, but this model takes at most {most}. Shorten it.")
         return ids
 
-    def _request(self, source: list[int], forced: list[int], line: int, config: DecodeConfig) -> Request:
-        """A target's first special tokens count among the new ones, and cost nothing, as in Transformers."""
-        first = self.tokenizer.special_tokens["target"].before if config.force_first else ()
-        usual = min(len(source) + config.max_extra_length, self.config.data.target_max_length or math.inf)
-        most = config.max_tokens or max(usual, config.min_tokens)
-        room = self.live.most_positions - (0 if self.config.model.has_encoder else len(source))
-        if len(first) + len(forced) >= room:
-            raise UserError(f"Line {line} and --prefix together leave none of the model's positions. Shorten one.")
-        limit = int(min(len(forced) + max(most, len(first) + 1), room))
-        shortest = len(forced) + config.min_tokens
-        return Request(source, self.tokenizer.start, [*first, *forced], limit, line, 0, shortest, unscored=len(first))
+    def _continuations(self, texts: list[str], lines: list[int], searcher: Searcher) -> tuple[Searcher, list[Request]]:
+        if self.config.translates and not self.tokenizer.is_of_documents:
+            kind = "an encoder-decoder model" if self.config.model.has_encoder else "a translator"
+            raise UserError(f"This is {kind}, so it has no text to continue. Use `translate --prefix`.")
+        if not (self._continues_text or self.config.translates):
+            task = self.config.data.task
+            raise UserError(
+                f"This model was trained with data.task={task}, and cannot continue text. Fine-tune it first."
+            )
+        if self.config.translates:
+            plain = dataclasses.replace(self.config.data, task="causal_lm")
+            searcher = dataclasses.replace(searcher, tokenizer=self.tokenizer.directed(plain))
 
-    def _continuation(self, prompt: str, line: int, config: DecodeConfig) -> Request:
-        ids, start = self._forced(prompt, "--prompt"), self.tokenizer.start
-        if self.config.data.task == "prefix_lm":
-            if not ids and self.config.model.has_encoder:
-                raise UserError("This model's encoder needs text to read. Give it a --prompt.")
-            return self._request(ids, [], line, config)
-        if self.tokenizer.is_of_documents and ids:
-            start, *ids = ids
-        request = self._request([], ids, line, config)._replace(start=start)
-        # Only the exact rule ranks whole texts, so only it needs the prompt's own probability.
-        if config.strategy == "beam" and config.beam_size > 1 and config.stopping == "exact":
-            return request
-        return request._replace(unscored=len(ids), uncounted=len(ids))
+        def of_text(text: str, line: int) -> Request:
+            ids, start = self._forced(text, "--prompt"), searcher.tokenizer.start
+            if self.config.data.task == "prefix_lm":
+                if not ids and self.config.model.has_encoder:
+                    raise UserError("This model's encoder needs text to read. Give it a --prompt.")
+                return searcher.request(ids, [], line, text)
+            if ids and (not self.tokenizer.needs_start or (self.tokenizer.is_of_documents and ids[0] == start)):
+                start, *ids = ids
+            return searcher.continuation(start, ids, line, text)
 
-    def _decode(self, requests: list[Request], config: DecodeConfig, count: int) -> list[list[Hypothesis]]:
-        require_nbest(config, count)
-        draws = {"beam": 1, "sample": count, "mbr": config.samples}[config.strategy]
-        rows = [request._replace(draw=draw) for request in requests for draw in range(draws)]
-        with progress_bar("Decoding", total=len(rows), unit=" rows", delay=1) as bar:
-            found = search(self._ensemble(config), self.tokenizer, rows, config, count, bar.update)
-        groups = ([one for row in found[start : start + draws] for one in row] for start in range(0, len(rows), draws))
-        return [self._rank(group, config)[:count] for group in groups]
+        return searcher, list(map(of_text, texts, lines))
 
-    def _rank(self, found: list[Found], config: DecodeConfig) -> list[Hypothesis]:
-        if not found or any(math.isnan(one.score) for one in found):
-            raise UserError("The model's probabilities are not finite. Choose an earlier --checkpoint.")
-        texts = [_LINE_BREAK.sub(" ", self.tokenizer.decode(one.tokens)) for one in found]
-        scores = expected_chrf(texts) if config.strategy == "mbr" else [one.score for one in found]
-        hypotheses = [
-            Hypothesis(text, score, one.log_probability, self.tokenizer.pieces(one.tokens))
-            for text, score, one in zip(texts, scores, found, strict=True)
+    def _replies(self, texts: list[str], lines: list[int], searcher: Searcher) -> tuple[Searcher, list[Request]]:
+        """A model that was tuned on conversations without a chat template reads their transcripts."""
+        data = self.config.data
+        if not self.config.translates:
+            data = dataclasses.replace(data, task="seq2seq", chat=True)
+        tokenizer = self.tokenizer.directed(data)
+        searcher = dataclasses.replace(searcher, tokenizer=tokenizer)
+        if (
+            tokenizer.is_chat and tokenizer.is_of_documents
+        ):  # The penalty for repeats then sees them, as in Transformers.
+            prompts = zip(tokenizer.framed(texts, "source"), lines, texts, strict=True)
+            requests = [
+                searcher.continuation(tokenizer.start, self._not_too_long(ids, f"Prompt {line}"), line, text)
+                for ids, line, text in prompts
+            ]
+            return searcher, [one._replace(unscored=len(one.prefix), uncounted=len(one.prefix)) for one in requests]
+        sources = dataclasses.replace(self._reader(searcher.decode), tokenizer=tokenizer).sources(texts, lines)
+        return searcher, [
+            searcher.request(ids, [], line, text) for ids, line, text in zip(sources, lines, texts, strict=True)
         ]
-        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
 
 
 def _numbered(line_numbers: Sequence[int] | None, count: int) -> Sequence[int]:

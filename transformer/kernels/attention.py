@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from transformer.kernels.head import capped
 from transformer.sharding.rules import constrain
 
 _HIDDEN = -1e30
@@ -19,8 +20,9 @@ def attend(
     bias: Float[Array, "batch heads queries keys"] | None,
     scale: float,
     dropout: Callable[[Array], Array],
+    cap: float = 0.0,
 ) -> tuple[Float[Array, "batch heads queries d_v"], Float[Array, "batch heads queries keys"]]:
-    """Equals `scaled_dot_product_attention` when scale is 1 / √d_k and dropout is off.
+    """Equals `scaled_dot_product_attention` when scale is 1 / √d_k and there is no dropout and no cap.
 
     Neighbouring heads may share their keys and values, and then count as one head with more queries.
     """
@@ -31,7 +33,7 @@ def attend(
     heads, kv_heads = q.shape[1], k.shape[1]
     k, v = (constrain(x, "batch", "heads", None, None) for x in (k, v))  # Devices may split only the queries.
     scores = jnp.einsum("bhqd,bhkd->bhqk", regroup(q * scale, kv_heads), k, preferred_element_type=jnp.float32)
-    weights = masked_softmax(regroup(scores, heads), mask, bias)
+    weights = masked_softmax(regroup(capped(scores, cap), heads), mask, bias)
     return regroup(regroup(dropout(weights.astype(v.dtype)), kv_heads) @ v, heads), weights
 
 

@@ -49,7 +49,10 @@ def _with_gradients(
     def add_chunk(sums: tuple[Array, Array], inputs: Any) -> tuple[Any, Any]:
         (for_table, for_bias), (passes, own_targets, weights) = sums, inputs
         own_targets = own_targets.replace(teacher_heads=targets.teacher_heads)
-        losses, gradients = of_logits([rounded(x) for x in passes], own_targets)
+        logits = [rounded(x) for x in passes]
+        losses, gradients = of_logits(logits, own_targets)
+        if head.cap:
+            gradients = [one * (1 - jnp.square(z / head.cap)) for one, z in zip(gradients, logits, strict=True)]
         for_passes = []
         for x, gradient in zip(passes, gradients, strict=True):
             # A confident model's probabilities nearly cancel its targets, so only their difference may be rounded.
@@ -60,7 +63,7 @@ def _with_gradients(
         return (for_table, for_bias), ((weights * losses).sum(), for_passes)
 
     chunks = jax.tree.map(split, (passes, targets.replace(teacher_heads=()), weights))
-    zeros = jnp.zeros_like(head.table.T), jnp.zeros(head.vocab_size)
+    zeros = jnp.zeros_like(head.table.T, jnp.float32), jnp.zeros(head.vocab_size)
     (for_table, for_bias), (losses, for_passes) = jax.lax.scan(add_chunk, zeros, chunks)
     for_passes = [head.scale * gradient.reshape(-1, gradient.shape[-1])[:tokens] for gradient in for_passes]
     for_head = head.replace(table=head.scale * for_table.T, bias=None if head.bias is None else for_bias)

@@ -1,17 +1,24 @@
 """The linear map from the decoder's output to logits."""
 
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
 from transformer.kernels.matmul import product, thin_product
 
 
+def capped(x: Array, cap: float) -> Array:
+    """Gemma 2's soft cap, which keeps x within ±cap. 0 is none."""
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
 class Head(struct.PyTreeNode):
-    """logits = (scale · x) tableᵀ + bias, in float32. The loss takes it apart, so as never to hold all the logits."""
+    """logits = (scale · x) tableᵀ + bias, in float32 and under any cap. The loss takes it apart, to hold few logits."""
 
     table: Float[Array, "vocab d_model"]
     bias: Float[Array, " vocab"] | None = None
     scale: float = struct.field(pytree_node=False, default=1.0)
+    cap: float = struct.field(pytree_node=False, default=0.0)
 
     @property
     def vocab_size(self) -> int:
@@ -26,4 +33,4 @@ class Head(struct.PyTreeNode):
         return self._biased(logits.reshape(*x.shape[:-1], -1))
 
     def _biased(self, logits: Array) -> Array:
-        return logits if self.bias is None else logits + self.bias
+        return capped(logits if self.bias is None else logits + self.bias, self.cap)

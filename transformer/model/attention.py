@@ -51,12 +51,16 @@ class MultiHeadAttention(nnx.Module):
 
     def __init__(self, config: ModelConfig, role: Role, *, rngs: nnx.Rngs) -> None:
         self.config, self.role = config, role
-        shared: dict[str, Any] = {"bias": config.attention_bias, "lora_rank": config.lora_rank, "rngs": rngs}
-        widths = config.num_heads * config.d_k, config.kv_heads * config.d_k, config.kv_heads * config.d_v
-        self.query, self.key, self.value = (
-            Linear(config.d_model, width, ("embed", "heads"), gain=config.qkv_gain, **shared) for width in widths
-        )
-        self.output = Linear(config.num_heads * config.d_v, config.d_model, ("heads", "embed"), **shared)
+
+        def projection(name: str, width: int) -> Linear:
+            options = {"bias": bool(config.attention_bias), "gain": config.qkv_gain, **config.lora(name)}
+            return Linear(config.d_model, width, ("embed", "heads"), **options, rngs=rngs)
+
+        self.query = projection("query", config.num_heads * config.d_k)
+        self.key = projection("key", config.kv_heads * config.d_k)
+        self.value = projection("value", config.kv_heads * config.d_v)
+        options = {"bias": config.attention_bias is True, **config.lora("output")}
+        self.output = Linear(config.num_heads * config.d_v, config.d_model, ("heads", "embed"), **options, rngs=rngs)
         if config.qk_norm:
             self.query_norm, self.key_norm = (RMSNorm(config.d_k, config.norm_epsilon) for _ in range(2))
         if plugins.is_plugin(config.attention):
@@ -77,11 +81,11 @@ class MultiHeadAttention(nnx.Module):
         v = _split_heads(self.value(memory), config.d_v)
         if config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
-        if config.positions == "rotary" and self.role != "cross":
+        if config.has_rotary and self.role != "cross":
             # These keys are of the queries' own tokens. Those in the cache were turned when they were written.
-            q, k = (rotate(one, mask.query_positions, config.rotary_base) for one in (q, k))
-        if config.window and self.role != "cross":
-            mask = mask.replace(window=config.window)
+            q, k = (rotate(one, mask.query_positions, config) for one in (q, k))
+        if config.own_window and self.role != "cross":  # A decoder's window counts the token itself.
+            mask = mask.replace(window=config.own_window + (self.role == "encoder"))
         if mask.cache is not None:  # In decoding, k and v are of the new tokens, and the KV cache has the earlier ones.
             k, v = mask.cache.update(k, v)
         if config.kv_heads < config.num_heads and config.attention not in ("scaled_dot", "dot"):
@@ -96,7 +100,8 @@ class DotProductAttention(nnx.Module):
     """Equation 1, on a kernel that is tested to give the same. `dot` leaves out the division by √d_k."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.scale = 1.0 if config.attention == "dot" else config.d_k**-0.5
+        self.scale = 1.0 if config.attention == "dot" else config.attention_scale or config.d_k**-0.5
+        self.cap = config.attention_cap
         self.is_plain = config.attention == "plain"
         self.dropout = Dropout(config.attention_dropout, rngs=rngs)
         self.fused_kernel: Kernel | None = None  # The training step sets it on an accelerator.
@@ -105,9 +110,9 @@ class DotProductAttention(nnx.Module):
         if self.is_plain:
             _, weights = scaled_dot_product_attention(q, k, v, mask.dense(), mask.bias)
             return self.dropout(weights) @ v, weights
-        output, weights = attend(q, k, v, mask.dense(), mask.bias, self.scale, self.dropout)
+        output, weights = attend(q, k, v, mask.dense(), mask.bias, self.scale, self.dropout, self.cap)
         if self.fused_kernel:  # The compiler then drops the line above, unless the weights are used.
-            output = attend_fused(self.fused_kernel, q, k, v, mask, self.scale)
+            output = attend_fused(self.fused_kernel, q, k, v, mask, self.scale, self.cap)
         return output, weights
 
 

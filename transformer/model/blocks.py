@@ -1,4 +1,4 @@
-"""Linear maps, norms and dropout. Parameters are float32; each block computes in its input's type."""
+"""Linear maps, norms and dropout. Each block computes in its input's type."""
 
 import functools
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def xavier(key: PRNGKeyArray, shape: tuple[int, int], gain: float) -> Float[Arra
 class Linear(nnx.Module):
     """xW, or xW + b. `axes` names the two axes of W for the sharding rules, and `gain` scales its initial values.
 
-    With LoRA (Hu et al. 2021) it is x(W + AB) + b. B starts at zero, and AB is not scaled: α equals the rank.
+    With LoRA (Hu et al. 2021) it is x(W + sAB) + b, where s is α over the rank. B starts at zero.
     """
 
     def __init__(
@@ -44,11 +44,12 @@ class Linear(nnx.Module):
         bias: bool = False,
         gain: float = 1.0,
         lora_rank: int = 0,
+        lora_scale: float = 1.0,
         rngs: nnx.Rngs,
     ) -> None:
         self.kernel = nnx.Param(xavier(rngs.params(), (inputs, outputs), gain), axes=axes)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
-        self.lora_rank = lora_rank
+        self.lora_rank, self.lora_scale = lora_rank, lora_scale
         if lora_rank:
             self.lora_a = nnx.Param(rngs.params.normal((inputs, lora_rank)) * inputs**-0.5, axes=(axes[0], None))
             self.lora_b = nnx.Param(jnp.zeros((lora_rank, outputs)), axes=(None, axes[1]))
@@ -61,7 +62,7 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         if self.lora_rank:
-            y += rows @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
+            y += rows @ self.lora_a[...].astype(x.dtype) @ (self.lora_scale * self.lora_b[...]).astype(x.dtype)
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

@@ -6,6 +6,7 @@ beam descends from any more is used again. Beams share most of their past, so a 
 hypothesis has tokens.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -114,26 +115,37 @@ Context = Cached | Uncached
 
 
 def prefill(
-    model: Transformer, source: Sequences | None, prompt: Sequences, beams: int, use_cache: bool = True
+    model: Transformer,
+    source: Sequences | None,
+    prompt: Sequences,
+    beams: int,
+    use_cache: bool = True,
+    shared: Sequence[LayerCache] = (),
 ) -> tuple[Activations, Context]:
-    """Reads the source and the decoder's given inputs in one pass. Before a step, call `with_slots` to make room."""
-    length = prompt.tokens.shape[1]
+    """Reads the source and the decoder's given inputs in one pass. Before a step, call `with_slots` to make room.
+
+    `shared` is one row of the cache, for the tokens that come before every row's prompt.
+    """
+    (rows, length), before = prompt.tokens.shape, shared[0].values.shape[2] if shared else 0
     target = _resized(prompt, max(length, 1), axis=1)  # Cross-attention fills its cache even if there is no prompt.
-    own, cross = (KVCache(), KVCache()) if use_cache else (None, None)
+    own, cross = (KVCache(shared=shared), KVCache()) if use_cache else (None, None)
+    key_segments = jnp.pad(target.segments, ((0, 0), (before, 0)), constant_values=1)
+    key_positions = jnp.concatenate([jnp.broadcast_to(jnp.arange(before), (rows, before)), target.positions], axis=1)
 
     def read(model: Transformer) -> tuple[Array | None, Array]:
         memory = source and model.encode(source)
         memory_mask = source and mask_between(target, source).replace(cache=cross)
-        return memory, model.decode(target, model.causal_mask(target).replace(cache=own), memory, memory_mask)
+        mask = model.causal_mask(target).replace(key_segments=key_segments, key_positions=key_positions, cache=own)
+        return memory, model.decode(target, mask, memory, memory_mask)
 
     memory, output = ignoring_sown(read, model)
-    is_real = prompt.segments > 0
+    is_real, key_positions = key_segments[:, : before + length] > 0, key_positions[:, : before + length]
     if own is None or cross is None:
         is_prompt = jnp.zeros_like(is_real) if prompt.is_prompt is None else prompt.is_prompt
         tokens = jnp.repeat(prompt.tokens[:, None], beams, axis=1)
         return output[:, :length], Uncached(source, memory, tokens, is_prompt, is_real.sum(axis=1) + 1)
-    branches, of_target = jnp.repeat(is_real[:, None], beams, axis=1), _resized_layers(own.layers, length)
-    return output[:, :length], Cached(source, memory, cross.layers, of_target, branches, prompt.positions)
+    branches, of_target = jnp.repeat(is_real[:, None], beams, axis=1), _resized_layers(own.layers, before + length)
+    return output[:, :length], Cached(source, memory, cross.layers, of_target, branches, key_positions)
 
 
 def _resized_layers(layers: list[LayerCache], slots: int) -> list[LayerCache]:

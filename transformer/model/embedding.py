@@ -46,7 +46,7 @@ class Embedding(nnx.Module):
     @jax.named_scope("embedding")
     def __call__(self, sequences: Sequences, side: Side) -> Activations:
         config, positions = self.config, sequences.positions + self.config.position_offset
-        x = constrain(self.untied.get(side, self.table)[...], "vocab", None)[sequences.tokens]
+        x = constrain(self.untied.get(side, self.table)[...], "vocab", None)[sequences.tokens].astype(jnp.float32)
         if config.scale_embeddings:
             x *= math.sqrt(config.d_model)
         if config.token_dropout:  # A dropped token keeps its position, and the others are not scaled up.
@@ -65,4 +65,4 @@ class Embedding(nnx.Module):
     def head(self) -> Head:
         bias = None if self.output_bias is None else self.output_bias[...]
         scale = self.config.d_model**-0.5 if self.config.scale_output else 1.0
-        return Head(self.untied.get("output", self.table)[...], bias, scale)
+        return Head(self.untied.get("output", self.table)[...], bias, scale, self.config.logit_cap)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 Keys = Float[Array, "batch kv_heads _ d_k"]
@@ -21,14 +22,20 @@ class KVCache:
     """Serves one pass through the decoder. Each call of an attention takes the next layer cache, in order."""
 
     def __init__(
-        self, layers: Sequence[LayerCache] | None = None, slots: Int[Array, "batch beams"] | None = None
+        self,
+        layers: Sequence[LayerCache] | None = None,
+        slots: Int[Array, "batch beams"] | None = None,
+        shared: Sequence[LayerCache] = (),
     ) -> None:
-        self._before, self._slots = layers, slots
+        self._before, self._slots, self._shared = layers, slots, shared
         self.layers: list[LayerCache] = []  # As this pass leaves them.
 
     def update(self, k: Keys, v: Values) -> tuple[Keys, Values]:
         """Takes the new tokens' keys and values, and gives all those to attend to."""
-        if self._before is None:  # The prefill starts the cache.
+        if self._before is None:  # The prefill starts the cache, after any tokens that all rows begin with.
+            if self._shared:
+                keys, values = (jnp.repeat(x, len(k), axis=0) for x in self._shared[len(self.layers)])
+                k, v = jnp.concatenate([keys.mT, k], axis=2), jnp.concatenate([values, v], axis=2)
             self.layers.append(LayerCache(k.mT, v))
             return k, v
         layer = self._before[len(self.layers)]

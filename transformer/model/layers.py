@@ -21,12 +21,16 @@ class FeedForward(nnx.Module):
     """Section 3.3, equation 2: FFN(x) = max(0, x W_1 + b_1) W_2 + b_2."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        shared: dict[str, Any] = {"bias": config.feed_forward_bias, "lora_rank": config.lora_rank, "rngs": rngs}
-        inner = functools.partial(Linear, config.d_model, config.d_ff, ("embed", "mlp"), **shared)
+        def linear(name: str, inputs: int, outputs: int, *axes: Any) -> Linear:
+            return Linear(inputs, outputs, axes, bias=config.feed_forward_bias, **config.lora(name), rngs=rngs)
+
+        def inner(name: str) -> Linear:
+            return linear(name, config.d_model, config.d_ff, "embed", "mlp")
+
         self.config = config
-        self.inner: Any = nnx.Dict(gate=inner(), value=inner()) if config.gated else inner()
+        self.inner: Any = nnx.Dict(gate=inner("gate"), value=inner("inner")) if config.gated else inner("inner")
         self.dropout = Dropout(config.activation_dropout, rngs=rngs)
-        self.outer = Linear(config.d_ff, config.d_model, ("mlp", "embed"), **shared)
+        self.outer = linear("outer", config.d_ff, config.d_model, "mlp", "embed")
 
     @jax.named_scope("feed_forward")
     def __call__(self, x: Activations) -> Activations:
@@ -42,14 +46,18 @@ class Residual(nnx.Module):
     """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x)))."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.is_pre_norm = config.norm == "pre"
+        self.placement = config.norm
         self.norm = make_norm(config)
+        if config.norm == "sandwich":
+            self.output_norm = make_norm(config)
         self.dropout = Dropout(config.dropout, rngs=rngs)
 
     def __call__(self, x: Activations, sublayer: Sublayer) -> Activations:
         x = constrain(x, "batch", "length", None)
-        if self.is_pre_norm:
+        if self.placement == "pre":
             return x + self.dropout(sublayer(self.norm(x)))
+        if self.placement == "sandwich":
+            return x + self.dropout(self.output_norm(sublayer(self.norm(x))))
         return self.norm(x + self.dropout(sublayer(x)))
 
 

@@ -10,12 +10,12 @@ def is_lora(name: str) -> bool:
     return name.endswith((".lora_a", ".lora_b"))
 
 
-def without_lora(parameters: Arrays) -> Arrays:
-    """The parameters of the same function with no LoRA: each AB is added to its W."""
+def without_lora(parameters: Arrays, scale: float = 1.0) -> Arrays:
+    """The parameters of the same function with no LoRA: each scaled AB is added to its W, in float32."""
     plain = {name: array for name, array in parameters.items() if not is_lora(name)}
     for linear in (name.removesuffix(".lora_a") for name in parameters if name.endswith(".lora_a")):
         w, a, b = (parameters[f"{linear}.{name}"] for name in ("kernel", "lora_a", "lora_b"))
-        plain[f"{linear}.kernel"] = jax.jit(_merged, out_shardings=w.sharding)(w, a, b)
+        plain[f"{linear}.kernel"] = jax.jit(_merged, out_shardings=w.sharding)(w, a, scale * b)
     return plain
 
 

@@ -1,5 +1,7 @@
 """Section 3.5: positional encoding, and the other ways for a model to know the order of tokens."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,9 @@ def sinusoids(positions: Int[Array, "*batch"], depth: int) -> Float[Array, "*bat
     return interleave(jnp.sin(phases), jnp.cos(phases))[..., :depth]
 
 
-def angles(positions: Int[Array, "*batch"], depth: int, base: float = 10000.0) -> Float[Array, "*batch pairs"]:
+def angles(positions: Int[Array, "*batch"], depth: int) -> Float[Array, "*batch pairs"]:
     two_i = np.arange(0, depth, 2)
-    return positions[..., None] * (base ** (-two_i / depth)).astype(np.float32)
+    return positions[..., None] * (10000.0 ** (-two_i / depth)).astype(np.float32)
 
 
 def interleave(even: Float[Array, "*batch pairs"], odd: Float[Array, "*batch pairs"]) -> Float[Array, "*batch depth"]:
@@ -42,13 +44,24 @@ FIXED_POSITIONS = {"sinusoidal": sinusoids, "concatenated": concatenated, "fairs
 
 
 def rotate(
-    x: Float[Array, "batch heads length depth"], positions: Int[Array, "batch length"], base: float = 10000.0
+    x: Float[Array, "batch heads length depth"], positions: Int[Array, "batch length"], config: ModelConfig
 ) -> Float[Array, "batch heads length depth"]:
     """Rotary positions (Su et al. 2021) turn each pair of dimensions, so that q · k depends only on their distance."""
-    turns = angles(positions, x.shape[-1], base)[:, None]
-    sin, cos = jnp.sin(turns), jnp.cos(turns)
-    even, odd = x[..., 0::2], x[..., 1::2]
-    return interleave(even * cos - odd * sin, even * sin + odd * cos).astype(x.dtype)
+    turns = positions[:, None, :, None] * rotary_frequencies(x.shape[-1], config)
+    sin, cos, is_in_halves = jnp.sin(turns), jnp.cos(turns), config.rotary_pairs == "halves"
+    a, b = jnp.split(x, 2, axis=-1) if is_in_halves else (x[..., 0::2], x[..., 1::2])
+    turned = a * cos - b * sin, a * sin + b * cos
+    return (jnp.concatenate(turned, axis=-1) if is_in_halves else interleave(*turned)).astype(x.dtype)
+
+
+def rotary_frequencies(depth: int, config: ModelConfig) -> Float[np.ndarray, " pairs"]:
+    """For a longer context they are divided by `rotary_scaling`: all of them, or as in Llama 3 only the low ones."""
+    is_local = config.own_window and config.window_rotary_base
+    frequencies = (config.window_rotary_base if is_local else config.rotary_base) ** (-np.arange(0, depth, 2) / depth)
+    kept: Any = 1 if is_local else 0
+    if config.rotary_wavelengths and not is_local:
+        kept = np.interp(frequencies, 2 * np.pi / np.array(config.rotary_wavelengths[::-1]), [0, 1])
+    return (frequencies * (kept + (1 - kept) / config.rotary_scaling)).astype(np.float32)
 
 
 class RelativePositions(nnx.Module):

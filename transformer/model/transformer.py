@@ -72,7 +72,7 @@ class Stack(nnx.Module):
     def __init__(self, config: ModelConfig, layer: type, count: int, *, rngs: nnx.Rngs) -> None:
         self.layers = nnx.List([layer(dataclasses.replace(config, layer_index=i), rngs=rngs) for i in range(count)])
         self.relative_positions = RelativePositions(config, rngs=rngs) if config.positions == "relative" else None
-        self.norm = make_norm(config) if config.norm == "pre" else None
+        self.norm = make_norm(config) if config.norm != "post" else None
         self.dropout = Dropout(config.output_dropout, rngs=rngs)
         # The training step sets these two.
         self.remat: Callable[..., bool] | None = None  # Says what to store. The backward pass computes the rest again.

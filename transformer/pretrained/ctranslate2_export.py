@@ -1,5 +1,6 @@
 """A trained model as CTranslate2 stores it."""
 
+import dataclasses
 import importlib.util
 from typing import Any
 
@@ -19,22 +20,36 @@ from transformer.tokenizers.sentencepiece import SentencePieceTokenizer
 Weights = dict[str, np.ndarray]
 
 _POSITIONS = 2048  # Rows of the sinusoid table, unless the model's sentences need more.
+_SANDWICH = {
+    "input_layer_norm": "self_attention_residual.norm",
+    "post_attention_layer_norm": "self_attention_residual.output_norm",
+    "external_pre_encoder_attention_layer_norm": "cross_attention_residual.norm",
+    "external_post_encoder_attention_layer_norm": "cross_attention_residual.output_norm",
+    "pre_feedforward_layer_norm": "feed_forward_residual.norm",
+    "post_feedforward_layer_norm": "feed_forward_residual.output_norm",
+}
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELUTanh", "gelu_exact": "GELU", "silu": "SWISH"}
 
 
-def export(translator: Translator, output: Location) -> None:
+def export(translator: Translator, output: Location, quantization: str | None = None) -> None:
     """Writes model.bin, its config and token list, and the tokenizer, into a folder that appears only when whole."""
     _require_expressible(translator.config.model)
     if not importlib.util.find_spec("ctranslate2"):
         raise UserError("Exporting needs CTranslate2. In the checkout, run: pip install '.[export]'")
     advice = [f"Put {around} each source."] if (around := translator.tokenizer.left_to_the_user()) else []
-    if translator.config.has_prompts:
+    if translator.tokenizer.is_chat:
+        advice.append(
+            "The prompt of a Generator is the source as the user's message, in the tokenizer's chat template."
+        )
+    elif translator.config.has_prompts and not translator.tokenizer.runs_on:
         advice.append("The prompt of a Generator is the end token, the source, and the end token again.")
+    if translator.config.model.has_encoder and (window := translator.config.model.window):
+        advice.append(f"Give it no source of over {window:,} tokens, since its encoder has no sliding window.")
     with storage.new_folder(output) as folder:
         write_card(translator, folder, "ctranslate2", advice)
         spec = _model_spec(translator, translator.live.parameters("CTranslate2"))
         spec.validate()
-        spec.optimize()
+        spec.optimize(quantization)
         spec.save(str(folder))
         for name, content in translator.tokenizer.exported_files().items():
             storage.write_whole(epath.Path(folder, name), content)
@@ -44,7 +59,9 @@ def _require_expressible(config: ModelConfig) -> None:
     obstacles = [f"{key}={value}" for key, value in config.plugins.items()]
     if config.attention == "additive":
         obstacles.append("model.attention=additive")
-    obstacles += [f"model.{key}" for key in ("prefix_attention", "window", "experts") if getattr(config, key)]
+    obstacles += [f"model.{key}" for key in ("prefix_attention", "experts") if getattr(config, key)]
+    if config.has_encoder and 0 < config.window < _POSITIONS:  # Its encoder has none, so no source may be longer.
+        obstacles.append("a short model.window in an encoder")
     if not config.has_decoder:
         obstacles.append("model.num_decoder_layers=0")
     if config.d_k != config.d_v:
@@ -63,23 +80,33 @@ def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
     length = max(_POSITIONS, translator.config.longest_example + translator.config.decode.max_extra_length)
     if fixed := FIXED_POSITIONS.get(config.positions):
         weights["embedding.positions"] = np.asarray(fixed(jnp.arange(length) + config.position_offset, config.d_model))
-    elif config.positions == "rotary":  # Its encoder always adds a table.
+    elif config.positions == "rotary" and config.has_encoder:  # Its encoder always adds a table.
         weights["embedding.positions"] = np.zeros((length, config.d_model), np.float32)
     shape = {
         "num_heads": config.num_heads,
         "head_dim": config.d_k,
-        "pre_norm": config.norm == "pre",
+        "pre_norm": config.norm != "post",
         "rms_norm": config.norm_type == "rms",
         "activation": specs.Activation[_ACTIVATIONS[config.activation]],
         "ffn_glu": config.gated,
-        "rotary_base": config.rotary_base,
+        "rotary_interleave": config.rotary_pairs == "interleaved",
         "rotary_dim": config.d_k if config.positions == "rotary" else None,
         "relative_attention_bias": config.positions == "relative",
         "qk_norm": config.qk_norm,
+        "pre_post_layer_norm": config.norm == "sandwich",
         "layernorm_embedding": config.embedding_norm,
     }
     has_encoder, table = config.has_encoder, weights["embedding.table"]
-    decoder = specs.TransformerDecoderSpec(config.num_decoder_layers, with_encoder_attention=has_encoder, **shape)
+    if not has_encoder:
+        shape |= {"num_heads_kv": config.kv_heads}
+    decoder = specs.TransformerDecoderSpec(
+        config.num_decoder_layers,
+        with_encoder_attention=has_encoder,
+        external_pre_post_encoder_layers=config.norm == "sandwich",
+        **shape,
+    )
+    if config.logit_cap:
+        decoder.final_logit_softcapping = np.float32(config.logit_cap)
     _Filler(weights, config).stack(decoder, "decoder")
     decoder.embeddings.weight = table
     decoder.projection.weight = weights.get("embedding.untied.output", table)
@@ -102,7 +129,8 @@ def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
     else:
         spec = specs.TransformerDecoderModelSpec(decoder)
         spec.register_vocabulary(pieces)
-    spec.config.bos_token = spec.config.eos_token = pieces[tokenizer.eos]
+    spec.config.eos_token = pieces[tokenizer.eos]
+    spec.config.bos_token = pieces[tokenizer.eos if has_encoder else tokenizer.start]
     spec.config.unk_token = pieces[tokenizer.unknown]
     spec.config.layer_norm_epsilon = config.norm_epsilon
     return spec
@@ -117,17 +145,21 @@ class _Filler:
     def stack(self, spec: Any, name: str) -> None:
         side = "source" if name == "encoder" else "target"
         spec.scale_embeddings = self._config.scale_embeddings
-        if hasattr(spec, "position_encodings"):
+        if hasattr(spec, "position_encodings") and "embedding.positions" in self._weights:
             table = self._weights.get(f"embedding.{side}_positions", self._weights["embedding.positions"])
             unused_rows = self._config.position_offset if self._config.positions == "learned" else 0
             spec.position_encodings.encodings = table[unused_rows:]
         if self._config.embedding_norm:
             self._norm(spec.layernorm_embedding, f"embedding.norms.{side}")
-        if self._config.norm == "pre":
+        if self._config.norm != "post":
             self._norm(spec.layer_norm, f"{name}.norm")
         for index, layer in enumerate(spec.layer):
             prefix = f"{name}.layers.{index}"
             self._attention(layer.self_attention, f"{prefix}.self_attention", ("query", "key", "value"))
+            self._of_the_layer(layer.self_attention, dataclasses.replace(self._config, layer_index=index), name)
+            for theirs, ours in _SANDWICH.items():
+                if self._config.norm == "sandwich" and hasattr(layer, theirs):
+                    self._norm(getattr(layer, theirs), f"{prefix}.{ours}")
             if self._config.positions == "relative":
                 layer.self_attention.relative_attention_bias = self._weights[f"{name}.relative_positions.table"]
                 layer.self_attention.relative_attention_max_distance = np.int32(self._config.relative_distance)
@@ -136,16 +168,45 @@ class _Filler:
             self._feed_forward(layer.ffn, f"{prefix}.feed_forward")
 
     def _attention(self, spec: Any, name: str, *fused: tuple[str, ...]) -> None:
-        self._norm(spec.layer_norm, f"{name}_residual.norm")
+        if hasattr(spec, "layer_norm"):
+            self._norm(spec.layer_norm, f"{name}_residual.norm")
         for linear, projections in zip(spec.linear, (*fused, ("output",)), strict=True):
             self._linear(linear, *(f"{name}.{projection}" for projection in projections))
         if self._config.qk_norm:
             self._norm(spec.q_norm, f"{name}.query_norm")
             self._norm(spec.k_norm, f"{name}.key_norm")
-        spec.queries_scale = 1.0 if self._config.attention == "dot" else self._config.d_k**-0.5
+        if self._config.attention_cap:
+            spec.attn_logit_softcapping = np.float32(self._config.attention_cap)
+        spec.queries_scale = (
+            1.0 if self._config.attention == "dot" else self._config.attention_scale or self._config.d_k**-0.5
+        )
+
+    def _of_the_layer(self, spec: Any, config: ModelConfig, stack: str) -> None:
+        from ctranslate2.specs import RotaryScalingType
+
+        is_local = config.own_window and config.window_rotary_base
+        if config.has_rotary:
+            spec.rotary_base = np.float32(config.window_rotary_base if is_local else config.rotary_base)
+        elif config.positions == "rotary":
+            del spec.rotary_dim
+        if config.rotary_scaling != 1 and not is_local:
+            kind = RotaryScalingType.Llama3 if config.rotary_wavelengths else RotaryScalingType.Linear
+            spec.rotary_scaling_type, spec.rotary_scaling_factor = np.int8(kind), np.float32(config.rotary_scaling)
+        if config.rotary_wavelengths and not is_local:
+            length = round(config.rotary_wavelengths[1])
+            high, low = (np.float32(length / one) for one in config.rotary_wavelengths)
+            # The spec has these only if every layer is built with them.
+            vars(spec).update(
+                original_max_position_embeddings=np.int32(length),
+                rotary_high_freq_factor=high,
+                rotary_low_freq_factor=low,
+            )
+        if config.own_window and stack == "decoder":
+            spec.sliding_window, spec.absolute_window = np.int32(config.own_window), True
 
     def _feed_forward(self, spec: Any, name: str) -> None:
-        self._norm(spec.layer_norm, f"{name}_residual.norm")
+        if hasattr(spec, "layer_norm"):
+            self._norm(spec.layer_norm, f"{name}_residual.norm")
         if self._config.gated:
             self._linear(spec.linear_0, f"{name}.inner.gate")
             self._linear(spec.linear_0_noact, f"{name}.inner.value")
@@ -159,9 +220,9 @@ class _Filler:
             spec.bias = np.concatenate([self._for_every_head(name, "bias") for name in names])
 
     def _for_every_head(self, linear: str, part: str) -> np.ndarray:
-        """With the outputs first. Shared keys and values are repeated, which gives the same function."""
+        """Outputs first. An encoder-decoder's shared keys and values are repeated, which gives the same function."""
         array, config = self._weights[f"{linear}.{part}"].T, self._config
-        if not linear.endswith(("attention.key", "attention.value")):
+        if not (config.has_encoder and linear.endswith(("attention.key", "attention.value"))):
             return array
         heads = array.reshape(config.kv_heads, -1, *array.shape[1:])
         return np.repeat(heads, config.num_heads // config.kv_heads, axis=0).reshape(-1, *array.shape[1:])

@@ -32,7 +32,7 @@ _IDLE = {
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "penalty_alpha", "min_p", "top_h"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "token_healing", "max_time"), 0),
     **dict.fromkeys(("begin_suppress_tokens", "sequence_bias", "force_words_ids", "forced_decoder_ids"), ()),
-    **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "dola_layers", "watermarking_config"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "dola_layers", "watermarking_config"), ()),
 }
 
 
@@ -58,6 +58,7 @@ def our_decoding(settings: Values, tokenizer: Tokenizer) -> tuple[Values, list[s
         "no_repeat_ngram": settings["no_repeat_ngram_size"],
         "repetition_penalty": settings["repetition_penalty"],
         "renormalize": bool(settings["renormalize_logits"]),
+        "stop": settings.get("stop_strings") or (),
         "force_first": settings["forced_bos_token_id"] is not None or bool(tokenizer.languages),
         "force_last": settings["forced_eos_token_id"] is not None,
         "keep_whitespace": True,  # Its own tokenizer decides.
@@ -74,8 +75,6 @@ def our_decoding(settings: Values, tokenizer: Tokenizer) -> tuple[Values, list[s
         differences["length_penalty"] = "decode.alpha is 0"
     if any(len(words) > 1 for words in settings["bad_words_ids"]):
         differences["bad_words_ids"] = "only single tokens are banned"
-    if isinstance(settings.get("eos_token_id"), list) and len(settings["eos_token_id"]) > 1:
-        differences["eos_token_id"] = "only the first ends a text"
     if settings["forced_eos_token_id"] not in (None, tokenizer.eos):
         differences["forced_eos_token_id"] = "the end token is forced"
     if tokenizer.is_of_documents:
@@ -93,11 +92,13 @@ def their_settings(decode: DecodeConfig, tokenizer: Tokenizer, max_length: int) 
         "no_repeat_ngram_size": decode.no_repeat_ngram,
         "repetition_penalty": None if decode.repetition_penalty == 1 else decode.repetition_penalty,
         "renormalize_logits": decode.renormalize or None,
+        "stop_strings": list(decode.stop) or None,
         "forced_bos_token_id": first[0] if first else None,
         "forced_eos_token_id": tokenizer.eos if decode.force_last else None,
         "bad_words_ids": [[token] for token in tokenizer.never_written] or None,
     }
     lost = ["decode.strategy=mbr"] if decode.strategy == "mbr" else []
+    lost += ["decode.processors"] if decode.processors else []
     if decode.strategy != "beam":
         settings |= {"do_sample": True, "temperature": decode.temperature, "top_k": decode.top_k, "top_p": decode.top_p}
     elif decode.beam_size > 1:

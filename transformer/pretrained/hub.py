@@ -15,7 +15,7 @@ from transformer.errors import UserError, one_line
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "source.spm", "target.spm", "spiece.model"),
-    "sentencepiece.bpe.model",
+    *("sentencepiece.bpe.model", "tokenizer.model", "chat_template.jinja"),
 )
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -38,7 +38,7 @@ class Repository:
         else:
             with _explaining_the_hub(model):
                 self._names = self._names_on_the_hub()
-        if "config.json" not in self._names:
+        if self._names.isdisjoint(("config.json", "adapter_config.json")):
             raise UserError(f"{model} has no config.json, so it is no model of Transformers'.")
 
     def has(self, name: str) -> bool:

@@ -1,9 +1,13 @@
 """`transformer.import_model`: from a published model to an ordinary workdir."""
 
+import copy
 import dataclasses
+import itertools
 import os
+from typing import Any
 
 import jax
+import numpy as np
 
 from transformer import storage
 from transformer.config import fields
@@ -12,9 +16,10 @@ from transformer.config.schema import Config
 from transformer.console import log
 from transformer.corpora.languages import is_language, means
 from transformer.errors import UserError, one_line
+from transformer.model.lora import is_lora
 from transformer.model.state import ModelDef
-from transformer.pretrained import generation, weights
-from transformer.pretrained.families.family import Values
+from transformer.pretrained import adapters, generation, weights
+from transformer.pretrained.families.family import Family, Values
 from transformer.pretrained.families.registry import family_named, model_config
 from transformer.pretrained.hub import Repository
 from transformer.pretrained.special_tokens import read_tokenizer
@@ -40,19 +45,23 @@ def import_model(
     source_prefix: str = "",
     source_template: str = "",
     revision: str | None = None,
+    base: Location | None = None,
 ) -> None:
     """Writes a workdir that needs nothing else, from a name on the Hugging Face Hub or a folder.
 
     The languages name a corpus's sides, and direct a multilingual model. `source_prefix` goes before every source,
-    and `source_template` around it. `revision` is a branch, a tag or a commit on the Hub.
+    and `source_template` around it. `revision` is a branch, a tag or a commit on the Hub. A PEFT adapter is put on the
+    model that it names, or on `base`.
     """
     folder = Workdir(workdir)
     saving.require_new(folder)
     library, repository = import_transformers(), Repository(os.fspath(model), revision)
+    adapter, repository = _adapter_and_base(repository, base)
     stated = repository.json("config.json")
     family = family_named(stated.get("model_type"), repository.name)
+    family.require_understood(stated)
     try:
-        theirs = library.CONFIG_MAPPING[family.model_type](**stated).to_dict()
+        theirs = library.CONFIG_MAPPING[family.model_type](**copy.deepcopy(stated)).to_dict()
     except Exception as error:  # Transformers checks a config in many ways.
         raise UserError(f"The config.json of {repository.name} is not valid: {one_line(error)}") from None
     ours = model_config(family.our_values(theirs))
@@ -66,32 +75,81 @@ def import_model(
         **_languages(source_language, target_language, named, tokenizer, repository.name),
         "source_prefix": source_prefix,
         "source_template": source_template,
+        "chat": tokenizer.has_chat_template,
         "vocab_size": tokenizer.size,
         "max_length": min(ours.max_positions or _LENGTH_WITH_NO_LIMIT, 16384),
     }
-    if not ours.has_encoder and (source_prefix or source_template or source_language):
-        raise UserError(f"{repository.name} has no source. Leave out the flags about one.")
+    if not ours.has_encoder and (source_prefix or source_template or source_language):  # It is prompted to translate.
+        data |= {
+            "prompted": not tokenizer.has_chat_template,
+            "task": "seq2seq",
+            "source_language": source_language or "en",
+            "target_language": target_language or "de",
+        }
     translates = family.model_type in _TRANSLATORS or prefix.strip().lower().startswith("translate")
-    decode["split_sentences"] = translates and all(is_language(data[f"{side}_language"]) for side in named)
+    decode["split_sentences"] = (
+        translates and ours.has_encoder and all(is_language(data[f"{side}_language"]) for side in named)
+    )
     config = _config(fields.values_of(ours), data, decode)
     tokenizer = tokenizer.directed(config.data)
 
-    tensors = weights.without_stale_tables(family, Tensors(repository.weight_files(), family.prefix), stated)
-    tie = weights.find_tie(family, tensors, has_own_head=stated.get("tie_word_embeddings") is False)
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, tie=tie))  # type: ignore[arg-type]
+    tensors, tying = Tensors(repository.weight_files(), family.prefix), _tying(family, stated, theirs)
+    weights.drop_stale_head(family, tensors, tying)
+    changes: Any = {"tie": weights.find_tie(family, tensors, has_own_head=tying.get("tie_word_embeddings") is False)}
+    dtype, of_adapter = weights.published_dtype(family, config.model, tensors), {}
+    if adapter:
+        its_tensors = Tensors([adapter.file(adapters.WEIGHTS)], prefix="")
+        lora, of_adapter = adapters.our_adapter(family, config.model, adapter.json(adapters.CONFIG), its_tensors)
+        changes |= lora
+    where = repository.name if repository.revision else os.path.abspath(os.path.expanduser(repository.name))
+    train = dataclasses.replace(config.train, frozen_dtype=dtype, base_model=where)  # type: ignore[arg-type]
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, **changes), train=train)
     wanted = ModelDef.of(config, tokenizer.size).abstract_parameters(
         data_parallel_mesh(jax.local_devices(backend="cpu")[:1])
     )
-    parameters = weights.our_parameters(family, config.model, tensors, wanted)
-    origin = {"model": repository.name, "revision": repository.revision}
-    saving.save_weights(folder, config, tokenizer, {"parameters": parameters}, {}, imported=origin)
+    parameters = itertools.chain(
+        weights.our_parameters(family, config.model, tensors, wanted, dtype), _placed_adapter(of_adapter, wanted)
+    )
+    origin = {"model": repository.name, "revision": repository.revision} | (
+        {"adapter": adapter.name} if adapter else {}
+    )
+    saving.save_weights(folder, config, tokenizer, parameters, {}, {}, imported=origin)
 
-    count = sum(array.size for array in parameters.values())
+    count = sum(array.size for array in wanted.values())
     log.info(f"{family.name}, {config.data.direction}, with {count:,} parameters.")
     if unhonoured:
         log.warning(f"These generation settings are not honoured: {'; '.join(unhonoured)}.")
     if not prefix and (prefixes := [task["prefix"] for task in _tasks(stated) if task.get("prefix")]):
         log.info(f"For one task, import it with one of these as --source_prefix: {', '.join(map(repr, prefixes))}.")
+
+
+def _adapter_and_base(repository: Repository, base: Location | None) -> tuple[Repository | None, Repository]:
+    if not repository.has(adapters.CONFIG):
+        if base:
+            raise UserError(f"--base is for a PEFT adapter, and {repository.name} is a whole model. Leave it out.")
+        return None, repository
+    adapters.require_plain_lora(settings := repository.json(adapters.CONFIG))
+    if not (name := base or settings.get("base_model_name_or_path")):
+        raise UserError(f"The adapter {repository.name} does not name its base model. Name it with --base.")
+    try:
+        return repository, Repository(os.fspath(name), None if base else settings.get("revision"))
+    except UserError as error:
+        raise UserError(f"Cannot open the adapter's base model, which --base may name anew. {error}") from None
+
+
+def _placed_adapter(parameters: Values, wanted: Values) -> list[tuple[str, jax.Array]]:
+    """A map that the adapter leaves alone gets zeros."""
+    arrays = {
+        name: parameters.get(name, np.zeros(like.shape, np.float32)) for name, like in wanted.items() if is_lora(name)
+    }
+    if misfit := next((name for name in arrays if arrays[name].shape != wanted[name].shape), None):
+        raise UserError(f"The adapter does not have the shape of its base model's {misfit}. Name its own with --base.")
+    return [(name, jax.device_put(array, wanted[name].sharding)) for name, array in arrays.items()]
+
+
+def _tying(family: Family, stated: Values, theirs: Values) -> Values:
+    """Transformers' default differs among today's families. What it says of T5 cannot be trusted."""
+    return stated if "shared" in family.tables else {"tie_word_embeddings": theirs.get("tie_word_embeddings", True)}
 
 
 def _languages(

@@ -12,7 +12,15 @@ from transformer.errors import UserError, one_line
 from transformer.pretrained.families.family import Values
 from transformer.pretrained.generation import banned_tokens
 from transformer.pretrained.hub import Repository
-from transformer.tokenizers.huggingface import FOLDER, FRAMING, ORIGINAL_CONFIG, HuggingFaceTokenizer, open_tokenizer
+from transformer.tokenizers.chat import ChatTemplate
+from transformer.tokenizers.huggingface import (
+    FOLDER,
+    FRAMING,
+    ORIGINAL_CONFIG,
+    HuggingFaceTokenizer,
+    open_tokenizer,
+    special_tokens,
+)
 
 _NLLB_CODE, _MARIAN_TAG = re.compile("([a-z]{3}_[A-Z][a-z]{3})"), re.compile(">>(.+)<<")
 
@@ -86,10 +94,14 @@ def _languages(tokenizer: Any, size: int) -> dict[str, int]:
 
 
 def _framing(tokenizer: Any, languages: dict[str, int], theirs: Values, settings: Values) -> Values:
-    eos = settings.get("eos_token_id", theirs["eos_token_id"])
-    eos = eos[0] if isinstance(eos, list) else eos
+    stated = settings.get("eos_token_id", theirs["eos_token_id"])
+    ends = stated if isinstance(stated, list) else [tokenizer.eos_token_id if stated is None else stated]
+    eos, is_gemma = ends[0], theirs["model_type"] == "t5gemma"
     is_of_documents = not theirs["is_encoder_decoder"]
-    starts = (each.get("bos_token_id" if is_of_documents else "decoder_start_token_id") for each in (settings, theirs))
+    starts = (
+        each.get("bos_token_id" if is_of_documents or is_gemma else "decoder_start_token_id")
+        for each in (settings, theirs)
+    )
     start = next(
         (token for token in starts if token is not None),
         tokenizer.pad_token_id if "t5" in theirs["model_type"] else eos,
@@ -106,14 +118,22 @@ def _framing(tokenizer: Any, languages: dict[str, int], theirs: Values, settings
         before = ["target"]
     elif settings["forced_bos_token_id"] is not None:
         before = [settings["forced_bos_token_id"]]
+    chat = None
+    if tokenizer.chat_template:
+        first, last = ChatTemplate(tokenizer, special_tokens(tokenizer), lambda _: []).first_and_last()
+        chat = [first, eos if last is None else last]
+    needs_start = not is_of_documents or source[0][:1] == [start]
     return {
+        "ends": list(dict.fromkeys([*ends, *(chat or ())[1:]])),
+        "chat": chat,
+        "needs_start": needs_start,
         "size": theirs["vocab_size"],
         "start": start,
         "eos": eos,
         "unknown": eos if tokenizer.unk_token_id is None else tokenizer.unk_token_id,
         "never_written": sorted(set(banned_tokens(settings)) - {eos}),
-        "source": source,
-        "target": [[] if is_of_documents else before, [eos]],
+        "source": [[], []] if is_of_documents else source,
+        "target": [[] if is_of_documents or is_gemma else before, [eos]],
         "languages": languages,
         "is_of_documents": is_of_documents,
     }

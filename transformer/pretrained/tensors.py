@@ -4,16 +4,18 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+import ml_dtypes
 import numpy as np
 
 from transformer.errors import UserError, one_line
 
-Readers = dict[str, Callable[[], np.ndarray]]
+Readers = dict[str, tuple[Callable[[], np.ndarray], str, int]]  # With the tensor's type and its dimensions.
+
+_TYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
 class Tensors(Mapping[str, np.ndarray]):
-    """In float32, by their names without `prefix`."""
+    """In their own types, by their names without `prefix`."""
 
     def __init__(self, files: Sequence[Path], prefix: str) -> None:
         self._readers: Readers = {}
@@ -29,10 +31,17 @@ class Tensors(Mapping[str, np.ndarray]):
             self._readers |= {name.removeprefix(prefix): read for name, read in readers.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        tensor = self._readers[name]()
+        tensor = self._readers[name][0]()
         if tensor.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise UserError(f"The tensor {name} is {tensor.dtype.name}. Import the model before it was quantised.")
-        return tensor.astype(np.float32, copy=False)
+        return tensor
+
+    def dtype_of_matrix(self, name: str) -> str | None:
+        _, dtype, dimensions = self._readers[name]
+        return dtype if dimensions > 1 else None
+
+    def drop(self, name: str) -> None:
+        del self._readers[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers
@@ -53,7 +62,11 @@ def _in_safetensors(file: Path) -> Readers:
             return opened.get_tensor(name)
 
     with safe_open(file, "np") as opened:
-        return {name: functools.partial(read, name) for name in opened.keys()}  # noqa: SIM118  It is no dictionary.
+        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118  It is no dictionary.
+        return {
+            name: (functools.partial(read, name), _TYPES.get(one.get_dtype(), ""), len(one.get_shape()))
+            for name, one in slices.items()
+        }
 
 
 def _in_pytorch(file: Path) -> Readers:
@@ -66,6 +79,10 @@ def _in_pytorch(file: Path) -> Readers:
 
     def read(name: str) -> np.ndarray:
         tensor = tensors[name].detach()
-        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        is_bfloat16 = tensor.dtype == torch.bfloat16  # PyTorch gives NumPy no such type.
+        return tensor.float().numpy().astype(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
 
-    return {name: functools.partial(read, name) for name in tensors}
+    return {
+        name: (functools.partial(read, name), str(x.dtype).removeprefix("torch."), x.ndim)
+        for name, x in tensors.items()
+    }

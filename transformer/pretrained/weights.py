@@ -11,16 +11,14 @@ from transformer.config.schema import ModelConfig
 from transformer.errors import UserError
 from transformer.model.state import Arrays
 from transformer.pretrained.families.family import Family, Link, Values
+from transformer.pretrained.tensors import Tensors
 
-Tensors = Mapping[str, np.ndarray]
-
-# These two lie outside the body, so they have no prefix.
-_HEAD, _BIAS = "lm_head.weight", "final_logits_bias"
+_BIAS = "final_logits_bias"  # It lies outside the body, so it has no prefix.
 # By whether the source's table and the logits' are the target's.
 _TIES = {(True, True): "all", (False, True): "target", (True, False): "inputs", (False, False): "none"}
 
 
-def without_stale_tables(family: Family, tensors: Tensors, stated: Values) -> Tensors:
+def drop_stale_head(family: Family, tensors: Tensors, stated: Values) -> None:
     """Where the config says that the head is tied, the file's own is left over from a conversion, and is not used.
 
     Transformers 5 calls every T5 tied, so there only the scaling of the output tells.
@@ -29,32 +27,14 @@ def without_stale_tables(family: Family, tensors: Tensors, stated: Values) -> Te
         "scale_decoder_outputs", family.model_type != "mt5"
     )
     has_table = any(name in tensors for name in family.tables.values())
-    return _Without(tensors, _HEAD) if is_tied and has_table and _HEAD in tensors else tensors
-
-
-class _Without(Mapping[str, np.ndarray]):
-    """Tensors are read only when they are asked for, so this cannot be a copy."""
-
-    def __init__(self, tensors: Tensors, name: str) -> None:
-        self._tensors, self._names = tensors, dict.fromkeys(other for other in tensors if other != name)
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._tensors[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    if is_tied and has_table and family.head in tensors:
+        tensors.drop(family.head)
 
 
 def find_tie(family: Family, tensors: Tensors, has_own_head: bool) -> str:
     """Files repeat a tied table or leave it out, and their configs do not always tell, so the tables are compared."""
-    if has_own_head and _HEAD not in tensors:
-        raise UserError(f"The model lacks the tensor {_HEAD}, though its config has tie_word_embeddings=false.")
+    if has_own_head and family.head not in tensors:
+        raise UserError(f"The model lacks the tensor {family.head}, though its config has tie_word_embeddings=false.")
     names = _tables(family, tensors)
     target = tensors[names["target"]]
     source, output = (
@@ -63,10 +43,12 @@ def find_tie(family: Family, tensors: Tensors, has_own_head: bool) -> str:
     return _TIES[source, output]
 
 
-def our_parameters(family: Family, config: ModelConfig, tensors: Tensors, wanted: Arrays) -> Arrays:
-    """Placed as `wanted` says. Nothing is read unless every tensor is there and accounted for."""
+def our_parameters(
+    family: Family, config: ModelConfig, tensors: Tensors, wanted: Arrays, dtype: str
+) -> Iterator[tuple[str, jax.Array]]:
+    """One at a time, with the matrices in `dtype`. Nothing is read unless every tensor is there and accounted for."""
     links = [*family.links(config), *_table_links(_tables(family, tensors), wanted)]
-    known = {_HEAD, *family.tables.values(), *(link.theirs for link in links), *[_BIAS] * config.output_bias}
+    known = {family.head, *family.tables.values(), *(link.theirs for link in links), *[_BIAS] * config.output_bias}
     if missing := [link.theirs for link in links if link.theirs not in tensors]:
         raise UserError(f"The model lacks {_some(missing)}, which its config calls for. Fetch the whole of it again.")
     if extra := [name for name in tensors if name not in known and not re.search(family.ignored, name)]:
@@ -78,18 +60,24 @@ def our_parameters(family: Family, config: ModelConfig, tensors: Tensors, wanted
                 f"The tensor {theirs} gives {name} the shape {list(array.shape)}, "
                 f"but the model's config calls for {list(wanted[name].shape)}."
             )
-        return jax.device_put(array, wanted[name].sharding).block_until_ready()
+        stored = array.astype(dtype if array.ndim > 1 else np.float32, copy=False)
+        return jax.device_put(stored, wanted[name].sharding).block_until_ready()
 
-    parameters = {
-        name: placed(link.theirs, name, array)
-        for link in links
-        for name, array in link.split(tensors[link.theirs]).items()
-    }
+    for link in links:
+        yield from (
+            (name, placed(link.theirs, name, array)) for name, array in link.split(tensors[link.theirs]).items()
+        )
     if config.output_bias:
         name = "embedding.output_bias"
         bias = tensors[_BIAS].ravel() if _BIAS in tensors else np.zeros(wanted[name].shape, np.float32)
-        parameters[name] = placed(_BIAS, name, bias)
-    return parameters
+        yield name, placed(_BIAS, name, bias)
+
+
+def published_dtype(family: Family, config: ModelConfig, tensors: Tensors) -> str:
+    """That of its matrices, if they share one of 16 bits."""
+    names = [*_tables(family, tensors).values(), *(link.theirs for link in family.links(config))]
+    found = {tensors.dtype_of_matrix(name) for name in names if name in tensors} - {None}
+    return next((dtype for dtype in ("bfloat16", "float16") if found == {dtype}), "float32")
 
 
 def their_tensors(family: Family, config: ModelConfig, parameters: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -97,13 +85,19 @@ def their_tensors(family: Family, config: ModelConfig, parameters: Mapping[str, 
     tensors = {family.prefix + link.theirs: link.join(parameters) for link in family.links(config)}
     table = parameters["embedding.table"]
     tensors[family.prefix + family.tables.get("shared", family.tables["target"])] = table
-    if is_untied(parameters):
+    if is_untied(parameters) or "shared" not in family.tables:
         for use, name in family.tables.items():
             tensors[family.prefix + name] = parameters.get(f"embedding.untied.{use}", table)
-        tensors[_HEAD] = parameters.get("embedding.untied.output", table)
+        if "shared" in family.tables or "embedding.untied.output" in parameters:
+            tensors[family.head] = parameters.get("embedding.untied.output", table)
     if config.output_bias:
         tensors[_BIAS] = parameters["embedding.output_bias"][None]
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+
+
+def is_tied_for_them(family: Family, parameters: Mapping[str, Any]) -> bool:
+    """Where a family has no table for all uses, its tie_word_embeddings is only about the head."""
+    return not is_untied(parameters) if "shared" in family.tables else "embedding.untied.output" not in parameters
 
 
 def is_untied(parameters: Mapping[str, Any]) -> bool:
@@ -112,10 +106,10 @@ def is_untied(parameters: Mapping[str, Any]) -> bool:
 
 def _tables(family: Family, tensors: Tensors) -> dict[str, str]:
     """The tensor for each use: its own, or else the one that the file has in its place."""
-    present = [name for name in (*family.tables.values(), _HEAD) if name in tensors]
+    present = [name for name in (*family.tables.values(), family.head) if name in tensors]
     if not present:
         raise UserError(f"The model lacks its embeddings, the tensor {next(iter(family.tables.values()))}.")
-    own = {use: name for use, name in {**family.tables, "output": _HEAD}.items() if name in tensors}
+    own = {use: name for use, name in {**family.tables, "output": family.head}.items() if name in tensors}
     target = own.get("target", present[0])
     return {"source": own.get("source", present[0]), "target": target, "output": own.get("output", target)}
 

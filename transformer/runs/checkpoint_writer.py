@@ -3,9 +3,10 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from transformer import storage
@@ -33,17 +34,25 @@ _REMOVING = ".removing"
 class CheckpointWriter(Checkpoints):
     """Saves in the background. Keeps the best, the newest two, and the scheduled saves that averaging needs."""
 
-    def __init__(self, workdir: Workdir, config: Config, tokenizer: Tokenizer, hashes: dict[str, str]) -> None:
+    def __init__(
+        self,
+        workdir: Workdir,
+        config: Config,
+        tokenizer: Tokenizer,
+        hashes: dict[str, str],
+        frozen: Collection[str] = (),
+    ) -> None:
         super().__init__(workdir, config, tokenizer)
-        self._hashes = hashes
+        self._hashes, self._frozen = hashes, frozen
+        self._shared: list[dict[str, Any]] = []  # The names and the checksum of each part.
+        self._of_shared: Arrays = {}  # Their shapes and types.
         self._average_last, self._pinned = config.decode.average_last, config.decode.checkpoint
         options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
         # OCDBT packs arrays into few files, but relies on conditional writes, which not every object store has.
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-        handlers.add(
-            None, ocp.args.StandardSave, ocp.StandardCheckpointHandler(use_ocdbt=not storage.is_remote(workdir.path))
-        )
+        self._arrays = ocp.StandardCheckpointHandler(use_ocdbt=not storage.is_remote(workdir.path))
+        handlers.add(None, ocp.args.StandardSave, self._arrays)
         composite = ocp.CompositeCheckpointHandler(handler_registry=handlers)
         self._checkpointer = ocp.AsyncCheckpointer(composite, async_options=options)
         self._saving: int | None = None  # The step that is being written.
@@ -58,6 +67,7 @@ class CheckpointWriter(Checkpoints):
                     item: one for item, one in wanted.items() if item != "buffers" or self.has(progress.step, item)
                 }
                 resumed = progress, self.restore(progress.step, items)
+                self._shared = self._record(progress.step)["shared"]
                 break
             except UnreadableCheckpoint as cause:
                 log.warning(str(cause))
@@ -69,15 +79,35 @@ class CheckpointWriter(Checkpoints):
         processes.wait_for_all()
         return resumed
 
+    def share(self, parameters: Arrays) -> None:
+        """Writes them now, and once. Every later save refers to them."""
+        if processes.is_leader() and not self._shared:
+            storage.remove(self.workdir.shared_weights)  # An earlier start may have left some.
+            self.workdir.shared_weights.mkdir(parents=True, exist_ok=True)
+        processes.wait_for_all()
+        with storage.plainly_named(self.workdir.shared_weights) as folder:
+            ocp.Checkpointer(self._arrays).save(folder / str(len(self._shared)), args=ocp.args.StandardSave(parameters))
+        self._shared.append({"names": list(parameters), "checksum": checksum(parameters)})
+        self._of_shared |= {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in parameters.items()}
+
     def save(self, progress: Progress, items: Mapping[str, Arrays]) -> None:
         """Returns once the arrays are off the devices."""
         self.finish()
+        if self._frozen and not self._shared:
+            self.share({name: items["parameters"][name] for name in sorted(self._frozen)})
+        parameters, shared = (
+            self._of_shared | items["parameters"],
+            {name for part in self._shared for name in part["names"]},
+        )
+        items = {item: {name: x for name, x in arrays.items() if name not in shared} for item, arrays in items.items()}
         record = {
             "format_version": FORMAT_VERSION,
             "progress": progress._asdict(),
             "identity": self.identity,
             "data": self._hashes,
-            "shapes": shapes_of(items["parameters"]),
+            "shapes": shapes_of(parameters),
+            "dtypes": {name: x.dtype.name for name, x in parameters.items() if x.dtype.itemsize == 2},
+            "shared": self._shared,
             "other_shapes": {item: shapes_of(items[item]) for item in ("optimizer", "buffers") if item in items},
             "checksums": {item: checksum(arrays) for item, arrays in items.items()},
         }

@@ -1,4 +1,7 @@
-"""Orbax checkpoints: one folder a step, whose items are flat dictionaries of arrays."""
+"""Orbax checkpoints: one folder a step, whose items are flat dictionaries of arrays.
+
+Weights that never change, such as LoRA's base, lie once in the parts of `shared`, and each step's record lists them.
+"""
 
 import contextlib
 import json
@@ -8,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -88,14 +92,38 @@ class Checkpoints:
         return found
 
     def restore(self, step: int, wanted: Mapping[str, Arrays]) -> dict[str, Arrays]:
-        """The wanted items, placed as their ShapeDtypeStructs say, whatever mesh saved them."""
+        """The wanted items in the types that they were saved in, and placed as asked, whatever mesh saved them."""
         record = self._record(step)
         names = {item: migrations.stored_names(record, item, arrays) for item, arrays in wanted.items()}
         wanted = {item: {names[item][name]: array for name, array in wanted[item].items()} for item in wanted}
         self._require_match(step, record, wanted)
+        shared: Arrays = {}
+        for weights in [wanted[item] for item in ("parameters", "ema") if item in wanted]:
+            for name, dtype in record["dtypes"].items():
+                weights[name] = weights[name].update(dtype=jnp.dtype(dtype))
+            parts = {
+                str(n): {name: weights.pop(name) for name in one["names"]} for n, one in enumerate(record["shared"])
+            }
+            checksums = {str(n): one["checksum"] for n, one in enumerate(record["shared"])}
+            for part in (
+                self._read(step, self.workdir.shared_weights, parts, checksums).values() if parts and not shared else ()
+            ):
+                shared |= part
+        restored = self._read(step, self.folder(step), wanted, record["checksums"])
+        return {
+            item: {
+                name: (restored[item] if stored in restored[item] else shared)[stored]
+                for name, stored in names[item].items()
+            }
+            for item in restored
+        }
+
+    def _read(
+        self, step: int, parent: Any, wanted: Mapping[str, Arrays], checksums: Mapping[str, int]
+    ) -> dict[str, Arrays]:
         restored, failure = {}, None
         try:
-            with storage.plainly_named(self.folder(step)) as folder:
+            with storage.plainly_named(parent) as folder:
                 for item, abstract in wanted.items():
                     arguments = ocp.args.StandardRestore(abstract)
                     restored[item] = ocp.StandardCheckpointHandler().restore(folder / item, args=arguments)
@@ -107,17 +135,18 @@ class Checkpoints:
             failure = (str(error) or type(error).__name__).splitlines()[0][:200]
         # Each process reads its own shards, so they must agree on the outcome.
         failure = next(filter(None, _of_all_holders(wanted, failure)), None)
-        if not failure and any(checksum(arrays) != record["checksums"][item] for item, arrays in restored.items()):
+        if not failure and any(checksum(arrays) != checksums[item] for item, arrays in restored.items()):
             failure = "its values do not match their checksum"
         if failure:
             raise self._unreadable(step, failure)
-        return {item: {name: restored[item][stored] for name, stored in names[item].items()} for item in restored}
+        return restored
 
     def has(self, step: int, item: str) -> bool:
         return item in self._record(step)["checksums"]
 
     def weights_checksum(self, step: int) -> int:
-        return self._record(step)["checksums"]["parameters"]
+        record = self._record(step)
+        return (record["checksums"]["parameters"] + sum(part["checksum"] for part in record["shared"])) % 2**32
 
     def count_parameters(self) -> int | None:
         """From the newest record, so no weights are read and no researcher's code is run."""

@@ -33,6 +33,7 @@ def load_config(
         config = _as_it_was_stated(saved)
         if str((overrides or {}).get("train.init_from", saved.train.init_from)) != saved.train.init_from:
             config.data.add_pieces = 0  # They were for its own parent's vocabulary.
+            override(config, {"train.frozen_dtype": None, "train.base_model": None})
     override(config, overrides or {})
     return config
 

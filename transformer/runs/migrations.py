@@ -23,18 +23,22 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "scale_embeddings": True, "embedding_norm": False, "scale_output": False, "output_bias": False,
         "lora_rank": 0, "prefix_attention": False,
         "activation_dropout": 0.0, "output_dropout": 0.0, "rotary_base": 10000.0, "experts": 0,
-        "experts_per_token": 2, "balance_weight": 0.01, "window": 0, "scan": "auto",
+        "experts_per_token": 2, "balance_weight": 0.01, "window": 0, "scan": "auto", "rotary_pairs": "interleaved",
+        "rotary_scaling": 1.0, "rotary_wavelengths": [], "rotary_layers": "", "attention_scale": 0.0,
+        "attention_cap": 0.0, "window_layers": "", "window_rotary_base": 0.0, "logit_cap": 0.0, "lora_alpha": 0.0,
+        "lora_maps": "",
     },
     "data": {
         "synthetic": "", "directions": "", "temperature": 1.0, "source_prefix": "", "target_max_length": 0,
         "truncate": False, "bpe_dropout": 0.0, "case_noise": 0.0, "copy_noise": 0.0, "transform": "",
         "noise_variants": 4, "options": {}, "source_template": "", "target_template": "", "vocabulary_type": "bpe",
-        "add_pieces": 0, "new_tokens": 0, "text": "",
+        "add_pieces": 0, "new_tokens": 0, "text": "", "chat": False,
+        "prompted": False,
     },
     "train": {
         "fused_attention": False, "fused_loss": True, "r_drop": 0.0, "teacher": "", "teacher_weight": 1.0,
         "objective": "", "trainable": "", "callbacks": "", "metrics": "", "best_by": "loss", "evals_per_bleu": 1,
-        "profile_steps": 0, "score_test": True, "options": {},
+        "profile_steps": 0, "score_test": True, "options": {}, "frozen_dtype": "float32", "base_model": "",
     },
     "optimizer": {
         "options": {},
@@ -45,6 +49,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
     "decode": {
         "stopping": "exact", "min_tokens": 0, "max_tokens": 0, "no_repeat_ngram": 0, "force_first": True,
         "force_last": False, "keep_whitespace": False, "repetition_penalty": 1.0, "renormalize": False,
+        "processors": "", "stop": [],
     },
 }  # fmt: skip
 
@@ -72,7 +77,7 @@ def checkpoint_record(saved: dict[str, Any], provenance: Any) -> dict[str, Any]:
     """`provenance` reads the workdir's file of that name."""
     identity = {f"model.{key}": value for key, value in _ABSENT["model"].items()} | saved["identity"]
     hashes = saved["data"] if "data" in saved else next((start["data"] for start in provenance()), None)
-    return saved | {"identity": identity, "data": hashes}
+    return {"dtypes": {}, "shared": []} | saved | {"identity": identity, "data": hashes}
 
 
 def has_comparable_hashes(is_running_text: bool, hashes: dict[str, str]) -> bool:

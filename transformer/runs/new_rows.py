@@ -62,4 +62,4 @@ def _whole(array: object) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     is_here = getattr(array, "is_fully_addressable", True)
-    return np.asarray(array if is_here else multihost_utils.process_allgather(array, tiled=True))
+    return np.asarray(array if is_here else multihost_utils.process_allgather(array, tiled=True), np.float32)

@@ -1,5 +1,6 @@
 """From what a user asks for to the config that a run will have. This is the one place where a run's is resolved."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -10,6 +11,9 @@ from transformer.config import fields
 from transformer.config.loading import override
 from transformer.config.resolving import ABOUT_SOURCES, UNTIL_FITTED, resolve
 from transformer.config.schema import RUNNING_TEXT, Config, DataConfig
+from transformer.corpora.conversations import Conversation
+from transformer.corpora.corpus import open_corpora
+from transformer.corpora.languages import Languages
 from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
@@ -114,23 +118,48 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     unset = [key for key in fields.dotted_keys(Config, fields.Trait.INHERITED) if config.get(key, "") is None]
     code.require_trust(source, [saved.model.plugins[key] for key in unset if key in saved.model.plugins], trust_code)
     values = saved.flat()
-    values |= {} if begun else {"data.vocab_size": source.read_tokenizer().size}
-    if str(config.data.get("task")).lower() in RUNNING_TEXT and saved.translates:
-        usual = fields.defaults(DataConfig)
-        values |= {f"data.{key}": usual[key] for key in (*ABOUT_SOURCES, "target_template", "truncate")}
-        values["data.target_language"] = saved.data.source_language
-    is_on_text = not (config.data.get("source_language") or config.data.get("directions"))
-    if config.data.get("task") is None and saved.data.is_running_text and is_on_text:
+    if not begun:
+        values |= {"data.vocab_size": source.read_tokenizer().size} | _not_handed_on(config.data, saved)
+    has_source = config.data.get("source_language") or config.data.get("directions") or values["data.source_language"]
+    if config.data.get("task") is None and saved.data.is_running_text and not has_source:
         config.data.task = saved.data.task
     if config.data.get("task") == saved.data.task and saved.data.is_running_text:
         config.data.options = saved.data.options | ConfigDict(config.data.options).to_dict()
-    if saved.data.is_running_text and not is_on_text:
-        values |= {"data.text": "", "decode.strategy": "beam"}
     for group, name in (key.split(".") for key in unset):
         config[group][name] = values[f"{group}.{name}"]
     if config.model.positions == "learned":  # The table has the parent's rows.
         config.model.max_positions = config.model.get("max_positions") or saved.model.max_positions
     if "data.max_length" in unset and not keeps_parents_length(config):
         config.data.max_length = None
+    elif "data.max_length" in unset and not begun and config.model.max_positions and config.train.get("batch_tokens"):
+        config.data.max_length = min(config.data.max_length, config.train.batch_tokens)
     config.model.options = saved.model.options | ConfigDict(config.model.options).to_dict()
     return config
+
+
+def _not_handed_on(asked: Any, parent: Config) -> dict[str, Any]:
+    """Values that take the place of the parent's, where those would not suit its child."""
+    values: dict[str, Any] = {}
+    if parent.model.lora_rank or not parent.has_only_weights:
+        values |= {"train.frozen_dtype": "float32", "train.base_model": ""}
+    if str(asked.get("task")).lower() in RUNNING_TEXT:
+        if parent.translates:
+            usual = fields.defaults(DataConfig)
+            values |= {f"data.{key}": usual[key] for key in (*ABOUT_SOURCES, "target_template", "truncate")}
+            values["data.target_language"] = parent.data.source_language
+    elif parent.data.is_running_text:
+        if asked.get("source_language") or asked.get("directions"):
+            values |= {"data.text": "", "decode.strategy": "beam"}
+        elif _has_conversations(asked):
+            values |= {"data.text": "", "data.source_language": "user", "data.target_language": "assistant"}
+    return values
+
+
+def _has_conversations(data: Any) -> bool:
+    """A corpus that cannot be opened is refused later, with its cause."""
+    with contextlib.suppress(UserError):
+        first = next(
+            iter(open_corpora(str(data.train), Languages("user", "assistant"), str(data.root))[0].examples()), None
+        )
+        return first is not None and isinstance(first[0], Conversation)
+    return False

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformer import storage
@@ -20,6 +20,7 @@ from transformer.tokenizers import huggingface
 from transformer.tokenizers.protocol import Tokenizer
 
 _TASK = "saving"
+PART_BYTES = 256_000_000
 
 
 def of_weights_alone(config: Config) -> Config:
@@ -30,7 +31,15 @@ def of_weights_alone(config: Config) -> Config:
         model=replace(config.model, lora_rank=0),
         data=replace(config.data, train="", valid="", test="", synthetic=""),
         train=replace(
-            config.train, init_from="", teacher="", best_by="loss", patience=0, steps=max(config.train.steps, 1)
+            config.train,
+            init_from="",
+            teacher="",
+            frozen_dtype="float32",
+            base_model="",
+            trainable="",
+            best_by="loss",
+            patience=0,
+            steps=max(config.train.steps, 1),
         ),
         decode=replace(config.decode, checkpoint="last", average_last=1),
     )
@@ -53,13 +62,30 @@ def require_new(workdir: Workdir) -> None:
 
 
 def save_weights(
-    workdir: Workdir, config: Config, tokenizer: Tokenizer, items: dict[str, Arrays], source: code.Code, **origin: Any
+    workdir: Workdir,
+    config: Config,
+    tokenizer: Tokenizer,
+    parameters: Iterable[tuple[str, Any]],
+    buffers: Arrays,
+    source: code.Code,
+    **origin: Any,
 ) -> None:
-    """Whole or not at all. The folder is checked again, since a trainer may have taken it during a long download."""
+    """Whole or not at all. The folder is checked again, since a trainer may have taken it during a long download.
+
+    The parameters are written a part at a time, so that they need never all be in memory.
+    """
     writing = _in_place if storage.is_remote(workdir.path) else _staged
     with _explaining_failure(workdir), writing(workdir) as staged:
         with contextlib.closing(CheckpointWriter(staged, config, tokenizer, {})) as checkpoints:
-            checkpoints.save(Progress(is_scheduled=True), items)
+            part: Arrays = {}
+            for name, array in parameters:
+                if sum(one.nbytes for one in part.values()) > PART_BYTES:
+                    checkpoints.share(part)
+                    part = {}
+                part[name] = array
+            checkpoints.save(
+                Progress(is_scheduled=True), {"parameters": part} | ({"buffers": buffers} if buffers else {})
+            )
         staged.write_tokenizer(tokenizer)
         code.keep(source, staged, step=0)
         storage.write_json(staged.provenance_file, [describe_start(0, **origin, data={})])
@@ -101,7 +127,12 @@ def _in_place(workdir: Workdir) -> Iterator[Workdir]:
 def _remove_unfinished(workdir: Workdir) -> None:
     """A save writes config.json last and a trainer writes it first, so with that file there is nothing to remove."""
     if not workdir.config_file.exists():
-        folders = (workdir.checkpoints / "0", workdir.code / "0", workdir.path / huggingface.FOLDER)
+        folders = (
+            workdir.checkpoints / "0",
+            workdir.shared_weights,
+            workdir.code / "0",
+            workdir.path / huggingface.FOLDER,
+        )
         for path in (*folders, workdir.vocabulary_file, workdir.provenance_file, workdir.results_file):
             storage.remove(path)
 

@@ -51,6 +51,8 @@ def _copy(teacher: Teacher, copy: Workdir) -> None:
     while not _copy_checkpoints(teacher, copy):
         storage.remove(copy.checkpoints)
     copy.write_tokenizer(teacher.tokenizer)
+    if teacher.workdir.shared_weights.exists():
+        storage.copy(teacher.workdir.shared_weights, copy.shared_weights)
     for entry in (teacher.workdir.code, teacher.workdir.provenance_file):
         if entry.exists():
             storage.copy(entry, copy.path / entry.name)

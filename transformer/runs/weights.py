@@ -29,8 +29,8 @@ def load_weights(checkpoints: Checkpoints, which: str, average_last: int, model_
         total: Arrays = {}
         try:
             for step in steps:
-                weights = without_lora(checkpoints.restore(step, {item: parameters})[item])
-                total = _add(total, weights) if total else weights
+                weights = without_lora(checkpoints.restore(step, {item: parameters})[item], model_def.config.lora_scale)
+                total = _add(in_float32(total), in_float32(weights)) if total else weights
             mean = total if len(steps) == 1 else _divide(total, np.float32(len(steps)))
             if buffers and checkpoints.has(step, "buffers"):
                 return mean | checkpoints.restore(step, {"buffers": buffers})["buffers"]
@@ -46,10 +46,19 @@ def parent_weights(config: Config, tokenizer: Tokenizer, mesh: Mesh) -> Arrays:
     """Refuses, naming what differs, if the config describes another model."""
     parent, which = workdir_and_checkpoint(config.train.init_from)
     saved, theirs = parent.read_config(), parent.read_tokenizer()
-    model_def = ModelDef.of(config, theirs.size, lora_rank=saved.model.lora_rank)
+    lora = {key: getattr(saved.model, key) for key in ("lora_rank", "lora_alpha", "lora_maps")}
+    model_def = ModelDef.of(config, theirs.size, **lora)
     checkpoints = Checkpoints(parent, config, theirs)
     weights = load_weights(checkpoints, which or saved.decode.checkpoint, saved.decode.average_last, model_def, mesh)
     return with_new_rows(weights, theirs, tokenizer, config.seed)
+
+
+def in_float32(weights: Arrays) -> Arrays:
+    """Published weights may be in 16 bits. It changes the dictionary, so that none is held in both types for long."""
+    for name, array in weights.items():
+        if array.dtype.name in ("bfloat16", "float16"):
+            weights[name] = array.astype(np.float32)
+    return weights
 
 
 _add = jax.jit(lambda total, weights: jax.tree.map(jax.lax.add, total, weights))

@@ -35,6 +35,7 @@ class Workdir:
         self.translations = self.path / "translations"
         self.code = self.path / "code"
         self.checkpoints = self.path / "checkpoints"
+        self.shared_weights = self.checkpoints / "shared"
         self.teacher_copies = self.path / "teacher-copies"
         # Hidden, since they are there before the folder is a workdir.
         self.lock_file = self.path / ".lock"

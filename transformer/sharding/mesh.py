@@ -44,6 +44,10 @@ def local_mesh() -> Mesh:
     return data_parallel_mesh(jax.local_devices())
 
 
+def splits_weights(mesh: Mesh) -> bool:
+    return mesh.size > mesh.shape["data"]
+
+
 def mesh_shape(config: Config, devices: int, slices: int = 1) -> Shape:
     """The config's sizes with -1 worked out, or a refusal that lists meshes that would work."""
     sizes = dataclasses.asdict(config.mesh)

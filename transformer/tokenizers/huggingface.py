@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import json
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,8 +16,10 @@ from typing import Any, Self
 import langcodes
 
 from transformer.config.schema import DataConfig
+from transformer.corpora.conversations import Conversation, Message
 from transformer.corpora.languages import find_label, lacking, language_code, script_of
 from transformer.errors import UserError
+from transformer.tokenizers.chat import ChatTemplate
 from transformer.tokenizers.growth import Growth
 from transformer.tokenizers.huggingface_growth import grown_files
 from transformer.tokenizers.protocol import Side, SpecialTokens, Tokenizer
@@ -39,6 +42,9 @@ class HuggingFaceTokenizer(Tokenizer):
         self.size, self.eos, self.unknown = framing["size"], framing["eos"], framing["unknown"]
         self.never_written, self.languages = tuple(framing["never_written"]), framing["languages"]
         self.is_of_documents = framing["is_of_documents"]
+        self.needs_start = framing.get("needs_start", not self.is_of_documents)
+        self.has_chat_template = bool(framing.get("chat"))
+        self._library.is_strict = self.is_of_documents or self.has_chat_template
         self._frame()
 
     def directed(self, data: DataConfig) -> Self:
@@ -50,6 +56,32 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def spells_everything(self) -> bool:  # type: ignore[override]
         return self._library.spells_everything
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys([self.eos, *self._framing.get("ends", [self._framing["eos"]])]))
+
+    def replies_in(self, source: str) -> list[range]:
+        if not (
+            self.is_chat
+            and self.is_of_documents
+            and any(one["role"] == "assistant" for one in getattr(source, "messages", ()))
+        ):
+            return []
+        messages = self._messages(source)
+        ids = self._chat.prompt(messages)
+        skipped = len(ids) - len(self._without_start(ids))
+        return [range(one.start - skipped, one.stop - skipped) for one in self._chat.replies(messages, self.ends)]
+
+    def token_bytes(self) -> list[bytes]:
+        if not self._library.is_of_bytes:
+            return super().token_bytes()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        of_letter = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
+        return [
+            b"".join(of_letter.get(letter, letter.encode()) for letter in one) for one in self.pieces(range(self.size))
+        ]
 
     def exported_files(self) -> Mapping[str, bytes]:
         files = {name: content for name, content in self.files.items() if name != FRAMING}
@@ -68,7 +100,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return super().left_to_the_user()
 
     def named_tokens(self) -> Mapping[str, int]:
-        return {self._library.pieces[token]: token for token in self._library.of_the_frame}
+        return {self._library.pieces[token]: token for token in self._library.named}
 
     def has(self, piece: str) -> bool:
         return self._library.ids.get(piece, self.size) < self.size
@@ -128,15 +160,21 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def framed(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         """A source that starts with a language's token, as Marian's corpora do, does not get a second."""
+        if self.is_chat and side == "source" and not isinstance(texts, str):
+            return [self._without_start(self._chat.prompt(self._messages(text))) for text in texts]
         framed, tags = super().framed(texts, side), self._library.tags
         return [ids[1:] if side == "source" and tags and tags.issuperset(ids[:2]) else ids for ids in framed]
 
     def decode(self, ids: Sequence[int]) -> str:
         library = self._library
-        removed = library.tags | library.of_the_frame
+        removed = library.tags | library.of_the_frame | set(self.ends)
         kept = [token for token in map(int, ids) if token in library.pieces and token not in removed]
         text = library.tokenizer.decode(kept)
-        return text.replace(library.pieces[self.unknown], _UNKNOWN_MARK) if self.count_unknown(kept) else text
+        return (
+            text.replace(library.pieces[self.unknown], _UNKNOWN_MARK)
+            if self.count_unknown(kept) and not self.is_of_documents
+            else text
+        )
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """A table may have more rows than its tokenizer has pieces."""
@@ -154,6 +192,31 @@ class HuggingFaceTokenizer(Tokenizer):
     def ids(self, pieces: Iterable[str]) -> list[int]:
         known = self._library.ids
         return [known[piece] if piece in known else int(re.sub(r"\D", "", piece)) for piece in pieces]
+
+    def cut(self, framed: list[int], side: Side, most: int) -> list[int]:
+        """A chat's source keeps the end of the user's turn, and the start of the assistant's."""
+        if not (self.is_chat and side == "source" and len(framed) > most):
+            return super().cut(framed, side, most)
+        empty = self.framed([""], side)[0]
+        kept = min(len(os.path.commonprefix([framed[::-1], empty[::-1]])), most - 1)  # type: ignore[type-var]
+        return [*framed[: most - kept], *framed[len(framed) - kept :]]
+
+    @property
+    def _chat(self) -> ChatTemplate:
+        return ChatTemplate(self._library.tokenizer, self.named_tokens(), self.encode)
+
+    def _messages(self, source: str) -> list[Message]:
+        def asked(text: str) -> Message:
+            return {"role": "user", "content": text.join(self.framing)}
+
+        own = list(source.messages) if isinstance(source, Conversation) else [asked(source)]
+        shown = [one for text, reply in self.shots for one in (asked(text), {"role": "assistant", "content": reply})]
+        system = int(own[0]["role"] == "system")
+        return [*own[:system], *shown, *own[system:]]
+
+    def _without_start(self, ids: list[int]) -> list[int]:
+        """A decoder reads its start token anyway."""
+        return ids[1:] if self.is_of_documents and ids[:1] == [self.start] else ids
 
     def _encode(self, texts: Sequence[str], side: Side, **options: bool) -> list[list[int]]:
         given = {"text" if side == "source" else "text_target": list(texts)}
@@ -196,6 +259,11 @@ class HuggingFaceTokenizer(Tokenizer):
             "source": SpecialTokens(*map(filled, self._framing["source"])),
             "target": SpecialTokens(*map(filled, self._framing["target"])),
         }
+        self.eos = self._framing["eos"]
+        if self.is_chat:
+            first, self.eos = self._framing["chat"]
+            self.start = first if self.is_of_documents else self.start
+            self.special_tokens = {"source": SpecialTokens(), "target": SpecialTokens(after=(self.eos,))}
 
 
 class _Library:
@@ -203,6 +271,7 @@ class _Library:
 
     def __init__(self, files: Mapping[str, bytes], size: int, tags: set[int]) -> None:
         self._files, self._size, self.tags = files, size, tags
+        self.is_strict = False  # Whether all its special tokens are only text in a corpus.
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -231,7 +300,12 @@ class _Library:
     @functools.cached_property
     def only_text(self) -> set[int]:
         """Tokens that a text must not become: those of the frame, and any that the model has no row for."""
-        return self.of_the_frame | {token for token in self.pieces if token >= self._size}
+        return self.named | {token for token in self.pieces if token >= self._size}
+
+    @functools.cached_property
+    def named(self) -> set[int]:
+        """Those that a template may name."""
+        return self.of_the_frame | (set(special_tokens(self.tokenizer).values()) if self.is_strict else set())
 
     @property
     def is_of_bytes(self) -> bool:
@@ -257,6 +331,15 @@ class _Library:
         model = getattr(tokenizer, f"spm_{side}", None) or tokenizer.sp_model
         pieces = [piece for piece in model.encode(text, out_type=str) if piece not in self.ids]
         return {one for piece in pieces for one in (piece if model.piece_to_id(piece) == model.unk_id() else [piece])}
+
+
+def special_tokens(tokenizer: Any) -> dict[str, int]:
+    """With any other added token that its chat template writes, such as <think>."""
+    template = str(tokenizer.chat_template or "")
+    added = tokenizer.added_tokens_decoder.items()
+    return {
+        one.content: token for token, one in added if one.special or (one.content.strip() and one.content in template)
+    }
 
 
 def for_every_version(settings: dict[str, Any]) -> dict[str, Any]:

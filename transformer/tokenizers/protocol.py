@@ -11,7 +11,7 @@ from transformer.config.schema import DataConfig
 from transformer.corpora import templates
 from transformer.corpora.languages import Languages
 from transformer.errors import UserError
-from transformer.tokenizers.growth import Growth
+from transformer.tokenizers.growth import BYTE, Growth
 
 Side = Literal["source", "target"]
 SYNTHETIC_TAG = "<synthetic>"
@@ -62,8 +62,13 @@ class Tokenizer(Protocol):
     tags: tuple[str, ...] = ()  # They go before each source.
     languages: Mapping[str, int] = MappingProxyType({})  # The token of each, if the model must be told.
     codes: Mapping[str, str] = MappingProxyType({})  # Its names for the source's and the target's, if it is told them.
-    # As GPT-2's: a prompt has no start token, and the text has line breaks.
+    # Of a published language model. Its text has line breaks, and spells its special tokens in letters.
     is_of_documents: bool = False
+    needs_start: bool = True  # Before a prompt to continue.
+    has_chat_template: bool = False
+    is_chat: bool = False  # A source is the user's message.
+    is_prompted: bool = False  # A target follows its source as in a list of examples, and a line break ends it.
+    shots: Sequence[tuple[str, str]] = ()  # Pairs that go before every source.
 
     def directed(self, data: DataConfig) -> Self:
         """A copy that frames text for these languages and this task."""
@@ -71,9 +76,35 @@ class Tokenizer(Protocol):
         directed.framing = framing_of(data)
         joining = "" if templates.is_frame(data.source_template or "{source}") else data.source_template
         directed.joints = {"source": _literals(joining, data), "target": _literals(data.target_template, data)}
-        directed.runs_on = data.task in ("causal_lm", "prefix_lm")
+        directed.is_chat = data.chat and not data.is_running_text
+        if directed.is_chat and not self.has_chat_template:
+            raise UserError("This model's tokenizer has no chat template. Leave out --chat, or set data.chat=false.")
+        directed.is_prompted = data.prompted and not (data.chat or data.is_running_text)
+        directed.runs_on = data.task in ("causal_lm", "prefix_lm") or directed.is_prompted
         directed.tags = (language_tag(data.target_language),) if data.directions and not self.languages else ()
         return directed
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """Any of them ends an output."""
+        return (self.eos,)
+
+    @property
+    def tokens_in_shots(self) -> int:
+        return len(self.framed([""], "source")[0]) if self.shots else 0
+
+    def replies_in(self, source: str) -> list[range]:
+        """Where a conversation's earlier replies lie in the framed source, if the decoder reads them."""
+        return []
+
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text."""
+        pieces = self.pieces(range(self.size))
+        return [bytes.fromhex(one[3:5]) if BYTE.fullmatch(one) else one.replace("▁", " ").encode() for one in pieces]
+
+    def of_prompt(self, text: str) -> list[int]:
+        """In which a special token's name is that token."""
+        return self._filled([""], "target", text, "")[0]
 
     @functools.cached_property
     def sentinels(self) -> list[int]:
@@ -100,7 +131,7 @@ class Tokenizer(Protocol):
         return self._advice(" and then ".join(filter(None, before)))
 
     def count_unknown(self, ids: Sequence[int]) -> int:
-        return 0 if self.unknown == self.eos else list(ids).count(self.unknown)
+        return 0 if self.unknown in self.ends else list(ids).count(self.unknown)
 
     def missing_pieces(self, texts: Sequence[str], side: Side) -> set[str]:
         """What the vocabulary would need, to spell these texts."""
@@ -151,6 +182,8 @@ class Tokenizer(Protocol):
         """Sources as the model reads them, or targets as the decoder must write them."""
         if isinstance(texts, str) or side not in ("source", "target"):
             raise UserError('`framed` takes a list of texts and a side, as in framed(["A dog."], "source").')
+        if self.is_prompted:
+            return self._prompted(texts, side)
         if side == "target":
             return [self.special_tokens[side].around(ids) for ids in self._filled(texts, side, "", "")]
         tags = [token for tag in self.tags for token in self.tag_ids(tag)]
@@ -163,6 +196,17 @@ class Tokenizer(Protocol):
         suffix = self._filled([""], side, "", self.framing[1].strip())[0] if self.framing[1] else []
         after = [*suffix, *self._around_source().after][-max(most - 1, 1) :] if side == "source" else []
         return [*framed[: most - len(after)], *after]
+
+    def _prompted(self, texts: Sequence[str], side: Side) -> list[list[int]]:
+        """The space before a target is its own, as in any text that the model has read."""
+        before, after = self.framing
+        if side == "target":
+            letter, space = ("\n", "") if after.endswith("\n") else ("a", " ")
+            return [ids[len(self.encode(letter)) :] for ids in self._filled(texts, side, letter + space, "\n")]
+        sources = self._filled([*(source for source, _ in self.shots), *texts], side, before, after.rstrip(" "))
+        targets = self._prompted([target for _, target in self.shots], "target")
+        shown = [token for pair in zip(sources, targets, strict=False) for ids in pair for token in ids]
+        return [shown + ids for ids in sources[len(self.shots) :]]
 
     def _filled(self, texts: Sequence[str], side: Side, before: str, after: str) -> list[list[int]]:
         """A special token that a template names is that token. In the user's own text it stays text."""
@@ -194,6 +238,6 @@ class Tokenizer(Protocol):
         return " and ".join(filter(None, around))
 
     def _around_source(self) -> SpecialTokens:
-        """Any source but a language model's prompt must end, even if it is GPT-2's."""
+        """A source that a decoder is tuned on must end, even if it is GPT-2's."""
         before, after = self.special_tokens["source"]
-        return SpecialTokens() if self.runs_on else SpecialTokens(before, after or (self.eos,))
+        return SpecialTokens() if self.runs_on else SpecialTokens(before, after or (self.eos,) * self.is_of_documents)

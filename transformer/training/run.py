@@ -27,7 +27,7 @@ from transformer.runs.provenance import describe_start
 from transformer.runs.run_config import settle
 from transformer.runs.teacher_copies import keep_teachers
 from transformer.runs.teachers import teachers_of
-from transformer.runs.weights import parent_weights
+from transformer.runs.weights import in_float32, parent_weights
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.mesh import make_mesh
@@ -72,9 +72,11 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
         settled = keep_teachers(settled, folder)
         step = TrainStep(settled, data.tokenizer.size, mesh, fields=data.fields)
         hashes = input_hashes(settled, folder, data)
-        with contextlib.closing(CheckpointWriter(folder, settled, data.tokenizer, hashes)) as checkpoints:
+        with contextlib.closing(
+            CheckpointWriter(folder, settled, data.tokenizer, hashes, step.state.frozen_names)
+        ) as checkpoints:
             progress = _Run(step, data, checkpoints).fit()
-        return score_finished_run(folder, data, progress.step, settled.train)
+        return score_finished_run(folder, data, progress.step, settled)
 
 
 class _Run:
@@ -106,6 +108,7 @@ class _Run:
         introduce(self._step, loader, progress.step)
         update = memory.compile_if_it_fits(self._step)
         state = self._first_state(saved, inherited)
+        inherited.clear()
         if config.model.plugins:
             require_no_leak(self._step.model_def.graph, state.parameters | state.buffers, config.row_lengths)
         self._record_start(progress)
@@ -120,7 +123,7 @@ class _Run:
         for teacher, model_def, shardings in teachers:
             loaded = with_new_rows(teacher.weights(self._step.mesh), teacher.tokenizer, self._data.tokenizer, seed=0)
             unsaved = model_def.initial(shardings.keys() - loaded.keys())
-            weights.append(jax.device_put(unsaved | loaded, shardings))
+            weights.append(jax.device_put(unsaved | in_float32(loaded), shardings))
         return state._replace(teachers=tuple(weights))
 
     def _loop(self, update: Update, state: TrainState, progress: Progress, loader: AnyLoader) -> Progress:

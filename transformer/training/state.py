@@ -1,7 +1,6 @@
 """Everything that a step holds on the devices: its shapes and shardings, its start, and its names in a checkpoint."""
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,8 +49,10 @@ class StateLayout:
         is_grown = bool(config.data.new_tokens)
         self._grown_names = [name for name in parameters if is_grown and is_by_token(name) and name not in chosen]
         self._trained_names = {*chosen, *self._grown_names}
-        self._frozen_names = parameters.keys() - self._trained_names
+        self.frozen_names = parameters.keys() - self._trained_names
         self._stacks = self._stackable() if scans else set()
+        for name in (name for name in self.frozen_names if parameters[name].ndim > 1):
+            parameters[name] = parameters[name].update(dtype=jnp.dtype(config.train.frozen_dtype))
         self._weights = parameters | model_def.abstract_buffers(mesh)
         self._held = stacked(self._weights, self._stacks)
         of_teachers = tuple(one.abstract_parameters(mesh) | one.abstract_buffers(mesh) for one in teachers)
@@ -72,7 +73,7 @@ class StateLayout:
             made = jax.device_put(make_missing(), missing)
         elif missing:
             made = jax.jit(make_missing, out_shardings=missing)()
-        donated = () if self._stacks else 0
+        donated = () if self._stacks or self._config.train.frozen_dtype != "float32" else 0
         return jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=donated)(inherited | made)
 
     def without_frozen_rows(self, arrays: Any) -> Arrays:
@@ -132,13 +133,16 @@ class StateLayout:
 
     def _stackable(self) -> set[str]:
         """The others are stacked anew in each step: where only some layers train, or the optimizer knows no stacks."""
-        trained, frozen = ({*map(stack_name, names)} for names in (self._trained_names, self._frozen_names))
+        trained, frozen = ({*map(stack_name, names)} for names in (self._trained_names, self.frozen_names))
         return trained ^ frozen if self._config.optimizer.name in ("adam", "muon") else frozen - trained
 
     def _around(self, weights: Arrays) -> TrainState:
         trained, frozen, buffers = (
-            stacked({name: weights[name] for name in self._weights if name in names}, self._stacks)
-            for names in (self._trained_names, self._frozen_names, self._model_def.graph.buffers)
+            stacked(
+                {name: weights[name].astype(like.dtype) for name, like in self._weights.items() if name in names},
+                self._stacks,
+            )
+            for names in (self._trained_names, self.frozen_names, self._model_def.graph.buffers)
         )
         ema = optax.tree.zeros_like(trained) if self._config.optimizer.ema_decay else None
         return TrainState(trained, frozen, buffers, self._optimizer.init(trained), ema)
@@ -158,9 +162,8 @@ def _name(path: Path) -> str:
 
 def _trained_names(config: Config, names: list[str]) -> list[str]:
     pattern = config.train.trainable
-    if not pattern:
-        return [name for name in names if is_lora(name) or not config.model.lora_rank]
-    if not (matching := [name for name in names if re.search(pattern, name)]):
+    usual = [name for name in names if is_lora(name) or not config.model.lora_rank]
+    if not (matching := config.train.trained_among(names, usual)):
         advice = " LoRA's need model.lora_rank." if "lora" in pattern and not config.model.lora_rank else ""
         raise UserError(
             f"train.trainable is {pattern!r}, which is found in no parameter's name. "

@@ -179,4 +179,4 @@ def _scans(config: Config, device: Any) -> bool:
         return model.scan
     depth = max(model.num_encoder_layers, model.num_decoder_layers)
     is_deep = depth >= (_DEEP_FOR_A_CPU if device.platform == "cpu" else _DEEP)
-    return is_deep and not model.plugins and not config.train.objective
+    return is_deep and model.has_identical_layers and not config.train.objective

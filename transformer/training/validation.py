@@ -1,12 +1,12 @@
 """Scores the model on held-out text: during training, and when it ends."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from transformer import storage
-from transformer.config.schema import Config, TrainConfig
+from transformer.config.schema import Config
 from transformer.console import ignoring_lines, log
 from transformer.errors import UserError
 from transformer.evaluation.subsets import subsets_of
@@ -16,12 +16,13 @@ from transformer.inference.live import LiveModel
 from transformer.inference.loading import load
 from transformer.inference.translator import Translator
 from transformer.model.lora import without_lora
-from transformer.model.state import Arrays, ModelDef
+from transformer.model.state import ModelDef
 from transformer.runs.outputs import Outputs
+from transformer.runs.weights import in_float32
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.devices import compute_dtype
-from transformer.sharding.mesh import local_mesh
+from transformer.sharding.mesh import local_mesh, splits_weights
 from transformer.training.inputs import Prepared
 from transformer.training.state import TrainState
 
@@ -42,8 +43,12 @@ class Validator:
         self._model_def = ModelDef.of(config, data.tokenizer.size, dtype=dtype, lora_rank=0)
 
     def __call__(self, state: TrainState, with_bleu: bool) -> Validation:
-        weights = _on_local_devices(without_lora(state.parameters) | state.buffers)
-        ensemble = Ensemble.of([(self._model_def.graph, weights)], self._config.data.max_length)
+        weights = without_lora(state.parameters, self._config.model.lora_scale) | state.buffers
+        weights = in_float32(weights) if self._model_def.config.dtype == "float32" else weights
+        mesh = next(iter(weights.values())).sharding.mesh
+        if not splits_weights(mesh):  # Each process then decodes its share, at its own pace.
+            mesh, weights = local_mesh(), {name: array.addressable_data(0) for name, array in weights.items()}
+        ensemble = Ensemble.of([(self._model_def.graph, weights)], self._config.data.max_length, mesh)
         return _validate(Translator(self._config, self._data.tokenizer, LiveModel(ensemble)), self._data, with_bleu)
 
 
@@ -67,11 +72,12 @@ def _validate(translator: Translator, data: Prepared, with_bleu: bool) -> Valida
     return Validation(metrics, {subset: _examples(one) for subset, one in outputs.items()})
 
 
-def score_finished_run(workdir: Workdir, data: Prepared, step: int, config: TrainConfig) -> dict[str, Any]:
+def score_finished_run(workdir: Workdir, data: Prepared, step: int, settled: Config) -> dict[str, Any]:
     """Scores the weights that `decode.checkpoint` names, and keeps the translations."""
     results: dict[str, Any] = {"step": step}
+    config = settled.train
     splits = {split: sets for split, sets in data.held_out.items() if config.score_test or split != "test"}
-    translator: Any = load(workdir.path, trust_code=True) if splits else None
+    translator: Any = load(workdir.path, trust_code=True, mesh=dataclasses.asdict(settled.mesh)) if splits else None
     for split, sets in splits.items():
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
         place = f"data.{split} ({getattr(translator.config.data, split)})"
@@ -90,11 +96,3 @@ def score_finished_run(workdir: Workdir, data: Prepared, step: int, config: Trai
 def _examples(outputs: Outputs) -> list[dict[str, str]]:
     columns = zip(outputs.references.sources or (), outputs.translations, outputs.references.first, strict=True)
     return [dict(zip(("source", "translation", "reference"), row, strict=True)) for row in columns][:_EXAMPLES]
-
-
-def _on_local_devices(parameters: Arrays) -> Arrays:
-    """A whole copy on each of this process's devices, so that processes can decode at their own pace."""
-    mesh = next(iter(parameters.values())).sharding.mesh
-    whole = jax.device_put(parameters, NamedSharding(mesh, PartitionSpec()))
-    local = NamedSharding(local_mesh(), PartitionSpec())
-    return {name: jax.device_put(array.addressable_data(0), local) for name, array in whole.items()}

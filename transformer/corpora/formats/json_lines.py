@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from transformer.corpora.conversations import as_a_pair, find_turns
 from transformer.corpora.formats.columns import find_columns, find_side, has_own_id, without_id
 from transformer.corpora.formats.json_values import MAX_CHARACTERS, read_values
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
 from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, require_field, select
-from transformer.corpora.languages import Lacking, Languages, Pair, means
+from transformer.corpora.languages import Lacking, Languages, Pair, means, numbered
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.corpora.text import MAX_LINE, File
 from transformer.errors import UserError
@@ -25,7 +26,20 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLATES) -> Iterator[Pair]:
     """A record that lacks a column is blank there, unless every record does."""
+    values = read_values(file, MAX_LINE if languages.source else MAX_CHARACTERS)
+    first = next(values, ("", None))[1]
+    if languages.source and not templates.columns and isinstance(first, dict) and find_turns(first) is not None:
+        return _conversations(file)
+    return _pairs(file, languages, templates)
 
+
+def _conversations(file: File) -> Iterator[Pair]:
+    for place, value in read_values(file):
+        line = int(number) if (number := place.removeprefix("line ")).isdecimal() else None
+        yield numbered(as_a_pair(find_turns(value) if isinstance(value, dict) else None, f"{file}, {place}"), line)
+
+
+def _pairs(file: File, languages: Languages, templates: Templates) -> Iterator[Pair]:
     def records() -> Iterator[tuple[str, Fields]]:
         for place, value in read_values(file, MAX_LINE if languages.source else MAX_CHARACTERS):  # It may be a book.
             if not isinstance(value, dict):
@@ -79,8 +93,8 @@ def _records_in(value: Fields, languages: Languages, templates: Templates, file:
         yield record
     elif any(inner[0].keys() >= keys for keys in _TURN_KEYS):
         raise UserError(
-            f"{file} holds conversations, and only pairs can be read. "
-            'Save each prompt and its reply as a record such as {"source": "...", "target": "..."}.'
+            f"{file} holds conversations. They are read as pairs, with a source language and no template of columns, "
+            'from records that are all such as {"messages": [...]}.'
         )
     else:
         for one in inner:

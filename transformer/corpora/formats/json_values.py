@@ -19,15 +19,18 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, 
 _NEXT_BRACKET = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)*+([\[\]{}]|\Z)', re.DOTALL)
 
 
-def read_values(file: File, longest_line: int = MAX_LINE) -> Iterator[tuple[str, Any]]:
-    """Each line's value, or each item of an array, after its place in the file."""
+def read_values(file: File, longest_line: int = MAX_LINE, as_written: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each line's value, or each item of an array, after its place in the file. Numbers are text, if `as_written`."""
+    decoder = _DECODER if as_written else json.JSONDecoder(strict=False)
     if _is_one_document(file):
-        document = _parse(_whole(file), file, 1)
+        document = _parse(_whole(file), file, 1, decoder)
         values = document if isinstance(document, list) else [document]
         return ((f"record {number}", value) for number, value in enumerate(values, 1))
     lines = enumerate(read_lines(file, longest_line), 1)
     return (
-        (f"line {number}", _parse(line.removeprefix("\ufeff"), file, number)) for number, line in lines if line.strip()
+        (f"line {number}", _parse(line.removeprefix("\ufeff"), file, number, decoder))
+        for number, line in lines
+        if line.strip()
     )
 
 
@@ -52,11 +55,11 @@ def _whole(file: File) -> str:
     return text.getvalue().lstrip("\ufeff")
 
 
-def _parse(text: str, file: File, line: int) -> Any:
+def _parse(text: str, file: File, line: int, decoder: json.JSONDecoder) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         _require_within_limits(text, file, line)
     try:
-        return _DECODER.decode(text)
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
         raise UserError(f"{file}, {place}: not valid JSON ({error.msg}).") from None

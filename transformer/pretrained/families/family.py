@@ -43,14 +43,17 @@ class Link(NamedTuple):
     theirs: str
     ours: tuple[str, ...]
     is_transposed: bool = False
+    offset: float = 0.0  # Ours is theirs plus this.
 
     def split(self, tensor: np.ndarray) -> dict[str, np.ndarray]:
+        tensor = tensor.astype(np.float32) + self.offset if self.offset else tensor
         parts = np.split(tensor.T if self.is_transposed else tensor, len(self.ours), axis=-1)
         return dict(zip(self.ours, parts, strict=True))
 
     def join(self, parameters: Mapping[str, Any]) -> np.ndarray:
         parts = [np.asarray(parameters[name]) for name in self.ours]
         tensor = np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+        tensor = tensor - self.offset if self.offset else tensor
         return tensor.T if self.is_transposed else tensor
 
 
@@ -67,6 +70,10 @@ class Family:
     prefix: str  # Of the body's tensors, in a file that has a head too.
     tables: Mapping[str, str]  # Their embeddings, by use: shared, source, target.
     ignored: str  # A pattern of the tensors that Transformers does not use either.
+    head: str = "lm_head.weight"  # It lies outside the body, so it has no prefix.
+
+    def require_understood(self, stated: Values) -> None:
+        """Refuses a setting of their config.json that is not followed. Older families have a closed list of them."""
 
     def our_values(self, theirs: Values) -> Values:
         for name, value in self.required.items():

@@ -1,7 +1,9 @@
 """Every family, and which of them a model belongs to."""
 
 import dataclasses
+from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from transformer.config import fields
@@ -10,13 +12,37 @@ from transformer.errors import UserError
 from transformer.pretrained.families.bart import BART, M2M100, MARIAN, MBART
 from transformer.pretrained.families.family import Family, Values
 from transformer.pretrained.families.gpt2 import GPT2
+from transformer.pretrained.families.llama import GEMMA2, GEMMA3, LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3, T5GEMMA
 from transformer.pretrained.families.t5 import MT5, T5
 
-FAMILIES = {family.model_type: family for family in (T5, MT5, BART, MBART, MARIAN, M2M100, GPT2)}
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        T5,
+        MT5,
+        BART,
+        MBART,
+        MARIAN,
+        M2M100,
+        GPT2,
+        LLAMA,
+        MISTRAL,
+        SMOLLM3,
+        QWEN2,
+        QWEN3,
+        GEMMA2,
+        GEMMA3,
+        T5GEMMA,
+    )
+}
 
 # These change no trained model's function, or are settled by its weights.
 _TUNABLE = {key.removeprefix("model.") for key in fields.dotted_keys(Config, fields.Trait.TUNABLE)}
-_BESIDE_THE_POINT = _TUNABLE - {"prefix_attention", "window"} | {"qkv_gain", "tie", "max_positions"}
+_BESIDE_THE_POINT = {key for key in _TUNABLE if not key.startswith(("prefix_attention", "window", "rotary"))} | {
+    "qkv_gain",
+    "tie",
+    "max_positions",
+}
 
 
 def family_named(model_type: object, model: str) -> Family:
@@ -57,4 +83,12 @@ def _lost_in(family: Family, config: ModelConfig, original: Values) -> Values:
     )
     depth = dict.fromkeys(("d_k", "d_v"), config.d_model / config.num_heads)
     back = fields.defaults(ModelConfig) | depth | family.our_values(original | family.their_values(ours))
-    return {key: value for key, value in back.items() if value != getattr(ours, key) and key not in _BESIDE_THE_POINT}
+    return {
+        key: value
+        for key, value in back.items()
+        if not _is_close(value, getattr(ours, key)) and key not in _BESIDE_THE_POINT
+    }
+
+
+def _is_close(a: Any, b: Any) -> bool:
+    return a == b or (isinstance(a, tuple) and len(a) == len(b) and np.allclose(a, b))
