@@ -16,7 +16,7 @@ from transformer.decoding.sampling import Sample, reshape_distribution
 from transformer.decoding.search import Constraints, SamplingParameters, SearchOptions
 from transformer.decoding.top_k import top_candidates
 
-VOCAB, LENGTH, (EOS,), BANNED = 4, 4, 1, (0,)
+VOCAB, LENGTH, EOS, BANNED = 4, 4, 1, (0,)
 
 
 def settings(**changes):
