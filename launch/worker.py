@@ -4,6 +4,7 @@ python -m transformer.launch.worker LOGS ARGUMENT...
 """
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ _UPLOAD_SECONDS = 30
 def main(logs: str, *arguments: str) -> None:
     """Leaves the log in ../log and, when all is over, the exit status in ../status."""
     log, status = Path("../log"), Path("../status")
-    copy = storage.locate(logs) / f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}.log"
+    copy = storage.locate(logs) / f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
     with Children() as children, log.open("ab") as stream:
         process = children.start(arguments, stdout=stream, stderr=stream)
         while process.returncode is None:

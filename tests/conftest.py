@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -49,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     """One scratch home for the run and its workers, so that they share caches and never touch the user's."""
     assert "jax" not in sys.modules, "JAX has read its settings already."
+    gc.set_threshold(100_000)  # As the command does: tracing makes many objects and little garbage.
     if config.getoption("device"):
         # The tests' own products are their truth, so those too must be in float32. Several workers share a GPU.
         os.environ |= {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
