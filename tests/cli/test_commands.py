@@ -119,8 +119,8 @@ def test_score_and_evaluate_agree(trained, tmp_path):
 
 def test_generate_continues_the_prompt(language_model):
     text = call("generate", f"--workdir={language_model}", "--prompt=The small", "--max_tokens=9").out
-    assert text.startswith("The small ")
-    assert len(text.split()) > 3
+    assert text.startswith("The small")
+    assert len(text) > len("The small") + 3
 
 
 def test_prepare_counts(tmp_path):

@@ -3,11 +3,14 @@
 import gzip
 import json
 import random
+import tarfile
+import textwrap
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
+from xopen import xopen
 
 import transformer
 from tests.support.commands import call
@@ -52,12 +55,17 @@ def save(kind, folder):
             archive.writestr("inside/c.txt", DOCUMENTS[2])
     elif kind == "jsonl":
         (folder / "pages.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    elif kind in ("pages.jsonl.zst", "wiki_00"):
+        with xopen(folder / kind, "w") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
     else:
         pd.DataFrame(records).to_parquet(folder / "train-0.parquet")
     return f"hf:{folder}:train" if kind == "hf" else f"{folder}/train-*" if kind == "parquet" else folder
 
 
-@pytest.mark.parametrize("kind", ["separated", "windows", "folder", "jsonl", "parquet", "hf"])
+@pytest.mark.parametrize(
+    "kind", ["separated", "windows", "folder", "jsonl", "pages.jsonl.zst", "wiki_00", "parquet", "hf"]
+)
 def test_every_format_gives_the_same_documents_and_corpus_shows_them(kind, tmp_path):
     assert read(name := save(kind, tmp_path)) == DOCUMENTS
     assert [json.loads(line)["text"] for line in call("corpus", f"--data={name}").out.splitlines()] == DOCUMENTS
@@ -100,7 +108,7 @@ def test_passages_are_encoded_as_their_whole_document_is(kind, tmp_path):
 
 
 def test_all_the_text_is_stored_but_what_is_held_out(tmp_path):
-    texts = [prose(30 * n, n) for n in range(1, 21)]
+    texts = [prose(30 * n, n) for n in range(1, 41)]
     (tmp_path / "test.txt").write_text(texts[4].replace(" ", "  "))
     data = prepared(text_config(tmp_path, texts, data__valid="holdout:3", data__test=tmp_path / "test.txt"))
     valid = [text for _, text in data.held_out["valid"][0].records]
@@ -116,6 +124,46 @@ def test_a_share_is_held_out_from_the_end(tmp_path):
     assert (len(valid), len(test)) == (round(len(text) / 10), round(len(text) / 20))
     few = prepared(text_config(tmp_path, [text], data__valid="holdout:500"))
     assert stored(few)[0] + few.held_out["valid"][0].records[0][1] == text
+
+
+@pytest.mark.parametrize("archive", ["books.zip", "books.tar.gz"])
+def test_an_archive_of_many_files_is_read_in_order_of_name(archive, tmp_path):
+    texts = {f"{n:03}.txt": prose(20, n) for n in reversed(range(120))}
+    with zipfile.ZipFile(tmp_path / "books.zip", "w") as zipped, tarfile.open(tmp_path / "books.tar.gz", "w:gz") as tar:
+        for name, text in texts.items():
+            (tmp_path / name).write_text(text)
+            zipped.write(tmp_path / name, name), tar.add(tmp_path / name, name)
+    assert read(tmp_path / archive) == [texts[name] for name in sorted(texts)]
+
+
+def test_a_folder_gives_all_its_text_whatever_lies_beside_it(tmp_path):
+    names = ["_posts/one.md", "a/b/c.txt", "info.txt"]
+    for name in (*(f"books/{one}" for one in (*names, "cover.jpg", "desktop.ini", ".git/HEAD")), "books.en"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name.removeprefix("books/"))
+    assert read(tmp_path / "books") == names
+    assert read(tmp_path / "books/**/*.txt") == ["info.txt", "a/b/c.txt"]
+    assert read(tmp_path / "books/*/*.md") == names[:1]
+
+
+def test_a_copy_of_held_out_text_is_found_however_it_is_spaced_but_a_shared_header_is_not(tmp_path):
+    header = prose(80, 9)
+    kept, book = f"{header} {prose(500, 0)}", f"{header} {prose(5000, 1)}"
+    (tmp_path / "valid.txt").write_text(textwrap.fill(book, 30).replace("\n", " \n\n"))
+    assert stored(prepared(text_config(tmp_path, [kept, book], data__valid=tmp_path / "valid.txt"))) == [kept]
+
+
+def test_a_holdout_takes_nothing_from_another_set_and_at_most_a_tenth(tmp_path):
+    first, second = prose(5000, 0), prose(5000, 1)
+    (tmp_path / "test.txt").write_text(second)
+    data = prepared(text_config(tmp_path, [first, second], data__valid="holdout:9", data__test=tmp_path / "test.txt"))
+    assert stored(data) == [first[:-1800]]
+    assert data.held_out["valid"][0].records == [("", first[-1800:])]
+
+    texts = [prose(30, n) for n in range(100)]
+    data = prepared(text_config(tmp_path, texts, data__valid="holdout:40", data__test="holdout:20%"))
+    valid, test = ({text for _, text in data.held_out[split][0].records} for split in ("valid", "test"))
+    assert len(valid) == 8 and not valid & test and not (valid | test) & set(stored(data))
 
 
 @pytest.fixture

@@ -294,7 +294,7 @@ BROKEN = {
     "json list": ("c.jsonl", '{"en": ["a"], "de": "b"}\n', "line 1: a sentence must be text"),
     "json surrogate": ("c.jsonl", '{"en": "\\ud800", "de": "b"}\n', "line 1: holds half"),
     "json nesting": ("c.jsonl", '{"en": ' + "[" * 100_000, "nested more than 100"),
-    "conversations": ("c.jsonl", '{"messages": [{"role": "user", "content": "Hi"}]}', "holds conversations"),
+    "conversations": ("c.jsonl", '{"messages": [{"role": "user", "content": "Hi"}]}', "holds no pairs"),
     "long line": ("c.tsv", "a\tb\n" + "x" * 1_000_001, "line 2: longer than 1,000,000"),
     "late bad byte": ("c.tsv", "ä b\tc\n".encode() * 50_000 + b"\xff\tx\n", "line 50001: not valid utf-8"),
     "binary": ("c.tsv", b"a\tb\n\0\0\0\x01", "line 2: holds a NUL"),

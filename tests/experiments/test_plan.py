@@ -37,6 +37,7 @@ def test_not_fitting_is_an_answer():
     assert "The same run fits with --config.train.microbatches=" in result.out
 
 
+@pytest.mark.slow
 def test_the_proposal_for_a_named_chip_is_compiled_and_fits():
     wide = {"model__d_model": 8192, "model__num_heads": 8, "train__batch_tokens": 4096}
     flags = tiny_flags(**wide, model__num_encoder_layers=0, model__num_decoder_layers=4, model__scan=True)

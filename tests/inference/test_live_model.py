@@ -35,6 +35,7 @@ def test_every_method_sees_an_edit_and_save_keeps_it(trained, translator, tmp_pa
     jax.tree.map(np.testing.assert_array_equal, weights_of(transformer.load(tmp_path / "child")), weights_of(run))
 
 
+@pytest.mark.slow
 def test_a_module_that_is_trained_further_is_used_without_its_dropout(trained, tmp_path):
     run = transformer.load(trained)
     (source,), (labels,) = run.tokenizer.framed(SOURCES[:1], "source"), run.tokenizer.framed(["Ja."], "target")

@@ -16,7 +16,7 @@ from transformer.inference import engine, scoring
 from transformer.inference.requests import Request, Shape
 from transformer.inference.scheduler import search
 
-VOCABULARY = SimpleNamespace(start=EOS, eos=EOS, never_written=(0,), never_sampled=())
+VOCABULARY = SimpleNamespace(start=EOS, ends=(EOS,), never_written=(0,), never_sampled=())
 OUTPUTS = [(*body, EOS) for n in range(3) for body in itertools.product((2, 3), repeat=n)]
 OUTPUTS += itertools.product((2, 3), repeat=3)
 
@@ -50,7 +50,7 @@ class Case:
             for draw in range(draws)
         ]
         config = dataclasses.replace(tiny().decode, max_extra_length=0, **settings)
-        return search(self.ensemble, VOCABULARY, requests, config, count, lambda done: None)
+        return search(self.ensemble, VOCABULARY, requests, config, (), count, lambda done: None)
 
 
 def assert_exhaustive(case, penalty, prefix=()):
@@ -139,7 +139,7 @@ def test_sharing_rows_and_running_out_of_cache_change_no_result(settings, monkey
 
     def found(batch_size):
         config, done = dataclasses.replace(tiny().decode, batch_size=batch_size, **settings), []
-        hypotheses = search(ensemble, VOCABULARY, requests, config, 1, done.append)
+        hypotheses = search(ensemble, VOCABULARY, requests, config, (), 1, done.append)
         assert sum(done) == len(requests)
         return [(best.tokens, pytest.approx(best.score, abs=1e-4)) for (best,) in hypotheses]
 

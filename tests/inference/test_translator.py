@@ -83,7 +83,9 @@ def test_mbr_picks_the_sample_with_the_best_mean_chrf(translator):
     assert translator.translate(SOURCES[:1], strategy="mbr", temperature=1.5) == [texts[np.argmax(means)]]
 
 
-@pytest.mark.parametrize(("positions", "lengths"), [("learned", [32, 32]), ("sinusoidal", [42, 44])])
+@pytest.mark.parametrize(
+    ("positions", "lengths"), [("learned", [32, 32]), pytest.param("sinusoidal", [42, 44], marks=pytest.mark.slow)]
+)
 def test_each_sentence_has_its_own_limit_and_a_learned_table_ends(translator, positions, lengths):
     model_def, weights = random_model(translator.tokenizer.size, positions=positions)
     weights["embedding.table"] = weights["embedding.table"].at[translator.tokenizer.eos].set(0)  # Never the likeliest.

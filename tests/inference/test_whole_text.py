@@ -99,6 +99,7 @@ def test_each_score_has_its_line_and_its_text(trained, tmp_path):
     assert found == [(1, "The dog.", "Der Hund.", 0), (3, "The cat.", "Die Katze.", 0)]
 
 
+@pytest.mark.slow
 def test_samples_of_a_model_that_writes_bytes_at_random_are_valid_text(translator):
     run = with_model(translator, *random_model(translator.tokenizer.size))
     texts = [one.text for one in run.nbest(SENTENCES[:1], 64, strategy="sample", max_tokens=16)[0]]

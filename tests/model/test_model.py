@@ -36,7 +36,16 @@ OWN_LAYERS = {
 }
 
 
-@pytest.fixture(scope="module", params=[*VARIANTS.values(), OWN_LAYERS], ids=[*VARIANTS, "own-layers"])
+SLOW = ("biased-plain", "learned-dot-gelu", "odd-shapes", "own-attention", "rotary-additive")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(one, id=name, marks=pytest.mark.slow if name in SLOW else ())
+        for name, one in (VARIANTS | {"own-layers": OWN_LAYERS}).items()
+    ],
+)
 def case(request):
     model_def, parameters = random_model(num_decoder_layers=2, **request.param)
     pairs = random_pairs(model_def, LENGTHS)
@@ -128,19 +137,15 @@ def test_cached_decoding_equals_the_full_pass_while_beams_change_places(case):
 @pytest.mark.parametrize(
     "model",
     [
-        {"norm_type": "rms"},
-        {"gated": True, "activation": "silu"},
+        {"norm_type": "rms", "gated": True, "activation": "silu"},
         {"gated": True, "activation": "gelu", "norm": "post"},
-        {"activation": "gelu_exact"},
-        {"num_heads": 4, "num_kv_heads": 2},
+        {"activation": "gelu_exact", "num_heads": 4, "num_kv_heads": 2},
         {"num_heads": 4, "num_kv_heads": 2, "attention": "plain"},
-        {"qk_norm": True},
         {"positions": "relative", "relative_buckets": 8, "relative_distance": 9},
         {"positions": "relative", "attention": "plain"},
-        {"tie": "target"},
+        {"tie": "target", "qk_norm": True},
         {"tie": "inputs"},
-        {"tie": "none"},
-        {"lora_rank": 2},
+        {"tie": "none", "lora_rank": 2},
         {"experts": 4, "gated": True, "window": 3},
     ],
     ids=str,

@@ -65,7 +65,7 @@ def test_shards_in_half_precision_with_no_prefix_and_repeated_tables(dtype, fold
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: change_config(folder, model_type="llama"), "model_type=llama"),
+        (lambda folder: change_config(folder, model_type="mamba"), "model_type=mamba"),
         (lambda folder: change_config(folder, decoder_ffn_dim=32), "decoder_ffn_dim=32"),
         (lambda folder: change_config(folder, activation_function="mish"), "activation_function=mish"),
         (lambda folder: change_config(folder, d_model="wide"), "d_model"),

@@ -89,6 +89,40 @@ def test_no_text_can_end_its_turn_or_open_another(name, published):
     assert ours.of_prompt("<|turn|>") == [3]
 
 
+def test_a_reasoning_model_is_tuned_on_what_its_template_writes(tmp_path):
+    theirs = open_tokenizer(folder := write_model(tmp_path / "model", "qwen3"))
+    theirs.add_tokens(["<think>", "</think>"])
+    theirs.chat_template = (
+        "{% for m in messages %}<|turn|>{{ m.role }}\n{% if m.role != 'assistant' %}{{ m.content }}"
+        "{% elif not loop.last %}{{ m.content.split('</think>')[-1] }}"
+        "{% else %}{{ '' if '</think>' in m.content else '<think></think>' }}{{ m.content | trim }}{% endif %}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n"
+        "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+    )
+    theirs.save_pretrained(folder)
+    transformer.import_model(folder, tmp_path / "run")
+    ours, earlier = chatting(tmp_path / "run"), [TALK[1], TALK[2] | {"content": "<think>Hm</think>Ja."}, TALK[3]]
+    (source,) = transformer.inference.texts.text_list([earlier])
+    for reply, written in [("Nein. ", "<think></think>Nein."), ("<think>So</think>Nein.",) * 2]:
+        (example,) = seq2seq([(source, reply)], ours, None, {})
+        whole = theirs.apply_chat_template([*earlier, {"role": "assistant", "content": reply}])["input_ids"]
+        assert [ours.start, *example.source, *example.target] == whole
+        learnt = [token for token, weight in zip(example.target, example.weights, strict=True) if weight]
+        assert theirs.decode(learnt) == f"Ja.<|end|>{written}<|end|>"
+    assert ours.pieces(ours.framed(["A dog."], "source")[0][-2:]) == ["<think>", "</think>"]
+
+
+def test_an_imported_model_is_scored_on_conversations_in_its_template(llama, published, tmp_path):
+    turns = [{"from": "human", "value": "A dog?"}, {"from": "chatgpt", "value": "Ein Hund."}]
+    (file := tmp_path / "talks.jsonl").write_text(json.dumps({"system": "Be brief.", "conversations": turns}))
+    scored = json.loads(call("score", f"--workdir={published('llama').workdir}", f"--data={file}").out)
+    (expected,) = llama.prompted("{source}").score([(TALK[:2], "Ein Hund.")])
+    assert scored["log_probability"] == pytest.approx(expected.log_probability)
+    for change, cause in [({"weight": 0}, "weight 0"), ({"from": "function_call"}, "calls of tools")]:
+        file.write_text(json.dumps({"conversations": [turns[0], turns[1] | change]}))
+        assert cause in refusal("corpus", f"--data={file}")
+
+
 def test_a_template_runs_in_a_sandbox(tmp_path):
     folder = write_model(tmp_path / "model", "llama")
     (folder / "chat_template.jinja").write_text(f"{{{{ lipsum.__globals__.os.mkdir('{tmp_path}/escaped') }}}}")
@@ -102,6 +136,8 @@ def test_a_template_runs_in_a_sandbox(tmp_path):
         ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type=yarn"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen3", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("t5gemma", {"encoder": TODAYS["t5gemma"]["encoder"] | {"intermediate_size": 8}}, "model.d_ff"),
@@ -114,13 +150,13 @@ def test_a_setting_that_would_change_the_logits_is_refused(name, change, named, 
 
 
 def test_generate_answers_a_file_of_prompts_and_stops_at_a_string(llama, published, tmp_path):
-    records = [{"id": 7, "prompt": "The dog"}, {"messages": TALK}]
+    records = [{"text": 7, "prompt": "The dog"}, {"prompt": "A dog?", "messages": [*TALK, TALK[2]]}]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(one) + "\n\n" for one in records))
     printed = call(
         "generate", f"--workdir={published('llama').workdir}", f"--input={tmp_path}/in.jsonl", "--max_tokens=9"
     )
     first, second = map(json.loads, printed.out.splitlines())
-    assert (first["id"], second["line"]) == (7, 3)
+    assert (first["input_text"], second["line"]) == (7, 3)
     assert llama.generate(["The dog", TALK], max_tokens=9) == ["The dog" + first["text"], second["text"]]
     assert llama.generate(["A cat?"], chat=True, max_tokens=9) == llama.generate([TALK[-1:]], max_tokens=9)
 
@@ -144,6 +180,7 @@ def test_examples_are_shown_before_each_source_and_read_once(llama, monkeypatch)
     assert len(read) == 1 and read[0][0] == 1 and read[0][1] > 100
 
 
+@pytest.mark.slow
 def test_a_model_with_no_chat_template_gets_a_list_of_examples(published, tmp_path):
     run = transformer.load(workdir := published("gpt2").workdir)
     tokenizer = run.prompted("English: {source}\nGerman: ", [("Yes.", "Ja.")]).tokenizer
@@ -210,6 +247,11 @@ def test_an_adapter_is_exported_and_imported_onto_its_base(tuned, tmp_path):
         np.testing.assert_array_equal,
         *(one.live.ensemble.states for one in (transformer.load(tmp_path / "again"), run)),
     )
+    (tmp_path / "adapter/chat_template.jinja").write_text(
+        "<bos>{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
+    )
+    transformer.import_model(tmp_path / "adapter", tmp_path / "own")
+    assert chatting(tmp_path / "own").ends[0] == 1
     settings = json.loads((file := tmp_path / "adapter/adapter_config.json").read_text())
     file.write_text(json.dumps(settings | {"use_dora": True}))
     assert "use_dora" in refusal("import", f"--model={tmp_path}/adapter", f"--workdir={tmp_path}/refused")

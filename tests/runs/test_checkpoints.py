@@ -116,7 +116,10 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage",
+    [pytest.param(one, marks=() if one in ("flipped bit", "half-written") else pytest.mark.slow) for one in DAMAGE],
+)
 def test_a_damaged_newest_checkpoint_is_set_aside_and_the_one_before_is_used(whole, tmp_path, damage):
     workdir = shutil.copytree(whole, tmp_path / "run")
     DAMAGE[damage](workdir / "checkpoints/6")

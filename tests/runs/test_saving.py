@@ -11,6 +11,7 @@ import pytest
 import transformer
 from tests.runs.test_object_store import names_in, store  # noqa: F401
 from tests.support.commands import PROGRAM, call, spawn
+from tests.support.models import weights_of
 from tests.support.published import write_model
 from transformer.runs import saving
 from transformer.runs.workdir import Workdir
@@ -46,7 +47,7 @@ def test_a_run_that_has_taken_the_folder_since_the_first_check_is_kept(translato
     run = Workdir(shutil.copytree(trained, tmp_path / "run"))
     before = sorted(tmp_path.glob("run/**/[!.]*"))
     with pytest.raises(transformer.UserError, match="a workdir already"):
-        saving.save_weights(run, translator.config, translator.tokenizer, translator.live.checkpoint_items(), {})
+        saving.save_weights(run, translator.config, translator.tokenizer, weights_of(translator).items(), {}, {})
     assert sorted(tmp_path.glob("run/**/[!.]*")) == before
 
 

@@ -105,7 +105,7 @@ class Model:
             bias = self.weights[f"{name.split('.')[0]}.relative_positions.table"][buckets].transpose(2, 0, 1)
         shared = jnp.arange(q.shape[1]) * k.shape[1] // q.shape[1]
         distances = abs(queries.positions[:, None, :, None] - keys.positions[:, None, None])
-        is_near = distances < ((memory is None and self.config.window) or math.inf)
+        is_near = distances + is_causal <= ((memory is None and self.config.window) or math.inf)
         heads = attention(q, k[:, shared], v[:, shared], allowed(queries, keys, is_causal) & is_near, bias)
         return self.linear(f"{name}.output", heads.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 

@@ -100,7 +100,7 @@ class Crashes(transformer.EncoderLayer):
 class HasWrongAxes(transformer.EncoderLayer):
     def __init__(self, config, *, rngs):
         super().__init__(config, rngs=rngs)
-        self.w = nnx.Param(jnp.zeros(4), axes=("experts",))
+        self.w = nnx.Param(jnp.zeros(4), axes=("specialists",))
 
 
 class GivesNoWeights(nnx.Module):

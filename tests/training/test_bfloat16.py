@@ -18,7 +18,8 @@ def assert_no_worse_than_plain(errors):
         assert 0 < update <= 1.5 * plain_update, stage
 
 
-@pytest.mark.parametrize("optimizer", ["adam", pytest.param("muon", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_on_one_device(trained, optimizer):
     assert_no_worse_than_plain(step_errors(trained, optimizer))
 

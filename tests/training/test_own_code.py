@@ -89,7 +89,7 @@ def test_sown_values_and_state_last_through_remat_microbatches_a_resume_and_load
     assert len(run.translate(["The dog."])) == 1
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "experts" not in name])  # Those sow.
 def test_listening_for_sown_values_leaves_every_variant_as_it_is(variant):
     model_def, parameters = random_model(**VARIANTS[variant], decoder_layer="transformer:DecoderLayer")
     batch = jax.device_put(one_a_row(random_pairs(model_def, [(3, 4)]), 4))

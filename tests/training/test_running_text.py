@@ -47,6 +47,7 @@ def test_every_token_of_a_long_document_is_scored_once_in_windows(causal, tmp_pa
     assert len(call("score", f"--workdir={causal}", f"--data={file}", "--documents=line").out.splitlines()) > 2
 
 
+@pytest.mark.slow
 def test_a_model_of_documents_writes_line_breaks(causal):
     assert transformer.load(causal).generate(["the dawn\n the"], max_tokens=3)[0].startswith("the dawn\n the")
 

@@ -67,7 +67,9 @@ def test_flops_count_a_researchers_layer():
     assert with_experts(5) - with_experts(2) == 3 * 6 * 7 * 32 * (2 * 16 * 32 + 16 + 16)
 
 
-@pytest.mark.parametrize(("dtype", "r_drop"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 1)])
+@pytest.mark.parametrize(
+    ("dtype", "r_drop"), [("float32", 0), pytest.param("bfloat16", 0, marks=pytest.mark.slow), ("bfloat16", 1)]
+)
 def test_rows_and_batches_of_padding_stay_finite(dtype, r_drop):
     model_def, parameters = random_model()
     pairs = random_pairs(model_def, [(3, 5)])
@@ -107,9 +109,9 @@ def test_the_step_lowers_with_the_accelerators_attention(platform, kind, target,
     assert (kernel in program) == overrides.get("train__fused_attention", True)
 
 
-def test_splash_is_not_given_a_prefix_that_it_would_ignore():
+def test_a_prefix_and_a_window_stay_on_splash():
     decoder_only = functools.partial(on_accelerator, "tpu", "TPU v5 lite", model__num_encoder_layers=0)
-    assert decoder_only().fused_kernel and not decoder_only(model__prefix_attention=True).fused_kernel
+    assert decoder_only(model__prefix_attention=True, model__window=8).fused_kernel.__name__ == "splash"
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkp
     assert all(np.isfinite(array).all() for array in weights(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_early_stopping_and_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
     scripted = iter([5.0, 6.0, 3.0, 4.0, 4.0, 4.0, 4.0, 4.0, 4.0, 1.0])
     monkeypatch.setattr(

@@ -47,22 +47,28 @@ def run(arguments: SimpleNamespace) -> None:
 def _records(path: str) -> Iterator[tuple[int, str, Record]]:
     """Each prompt after its number, and with what to print of it. Blank lines are skipped."""
     from transformer import storage
-    from transformer.corpora.conversations import Conversation, find_turns, read_messages
-    from transformer.corpora.files import find_file
+    from transformer.corpora.conversations import Conversation, checked_text, find_turns, read_messages
+    from transformer.corpora.files import READERS, find_file
     from transformer.corpora.formats.json_values import read_values
     from transformer.corpora.text import plain_name, read_lines
 
     if not (file := find_file(storage.locate("/dev/stdin" if path == "-" else path))):
         raise UserError(f"--input: there is no file {path}.")
-    if plain_name(file).suffix not in (".json", ".jsonl", ".ndjson"):
+    if (suffix := plain_name(file).suffix) not in (".json", ".jsonl", ".ndjson"):
+        if suffix in READERS:
+            raise UserError(f"--input: {file} is a table. Save its prompts as plain text or as JSON Lines.")
         return ((n, line, {"line": n, "prompt": line}) for n, line in enumerate(read_lines(file), 1) if line.strip())
 
     def of_value(place: str, value: Any) -> tuple[int, str, Record]:
         record, number = value if isinstance(value, dict) else {"prompt": value}, int(place.split()[1])
-        prompt = next((one for key, one in record.items() if key.lower() == "prompt"), find_turns(record))
+        prompt = find_turns(record) or next((one for key, one in record.items() if key.lower() == "prompt"), None)
         if not isinstance(prompt, str | list):
             raise UserError(f"{file}, {place}: expected text as `prompt`, or a list as `messages`.")
-        prompt = prompt if isinstance(prompt, str) else Conversation(read_messages(prompt, f"{file}, {place}"))
-        return number, prompt, {"line": number} | record
+        if isinstance(prompt, list):
+            messages = read_messages(prompt, f"{file}, {place}")
+            has_reference = len(messages) > 1 and messages[-1]["role"] == "assistant"
+            prompt = Conversation(messages[:-1] if has_reference else messages)
+        own = {f"input_{key}" if key in ("line", "text") else key: one for key, one in record.items()}
+        return number, checked_text(prompt, f"{file}, {place}"), {"line": number} | own
 
     return (of_value(*one) for one in read_values(file, as_written=False))

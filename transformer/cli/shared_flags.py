@@ -144,11 +144,16 @@ def open_model(arguments: SimpleNamespace) -> "Translator":
 
 def open_directed_model(arguments: SimpleNamespace) -> "Translator":
     """The flags choose the corpus's languages or columns. Those that are languages direct a multilingual model too."""
+    from transformer.corpora.conversations import SPEAKERS
+    from transformer.corpora.corpus import has_conversations
     from transformer.corpora.languages import is_language, means
 
     model = open_model(arguments)
     if is_prompted(arguments, model):
         return prompted(arguments, model)
+    may_chat = model.config.data.chat and model.config.data.task == "causal_lm" and getattr(arguments, "data", None)
+    if may_chat and has_conversations(data_name(arguments)):
+        return model.prompted("{source}", (), *SPEAKERS)
     data, asked = model.config.data, (arguments.source_language or "", arguments.target_language or "")
     known = [*model.tokenizer.languages, *(side for sides in data.every_direction for side in sides if data.directions)]
     languages = (name if is_language(name) or any(means(name, code) for code in known) else None for name in asked)

@@ -6,12 +6,18 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from transformer.corpora.languages import Languages
 from transformer.errors import UserError
 
 Message = dict[str, str]
 
+SPEAKERS = Languages("user", "assistant")
 KEYS = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+}
 
 
 class Conversation(str):
@@ -30,6 +36,9 @@ class Conversation(str):
         conversation.messages = messages
         return conversation
 
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.messages,)
+
 
 def read_messages(turns: Any, place: str) -> list[Message]:
     if not isinstance(turns, list | tuple) or not turns:
@@ -45,19 +54,40 @@ def as_a_pair(turns: Any, place: str) -> tuple[str, str]:
 
 
 def find_turns(record: Mapping[str, Any]) -> Any:
-    return next((value for key, value in record.items() if key.lower() in KEYS and isinstance(value, list)), None)
+    """ShareGPT keeps the system's turn beside the others."""
+    given = {key.lower(): value for key, value in record.items()}
+    turns = next((value for key, value in given.items() if key in KEYS and isinstance(value, list)), None)
+    if turns and not {"role", "from", "content", "value"} & _fields(turns[0])[1].keys():
+        return None
+    if turns and given.get("system") and _fields(turns[0])[0] != "system":
+        return [{"role": "system", "content": given["system"]}, *turns]
+    return turns
+
+
+def checked_text(text: str, place: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise UserError(f"{place}: holds half of a \\u escape pair, which is no character.")
+    return text
+
+
+def _fields(turn: Any) -> tuple[str | None, dict[str, Any]]:
+    """Its role, if that is a known one, and all that it has."""
+    given = {str(key).lower(): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
+    return _ROLES.get(str(given.get("role", given.get("from"))).lower()), given
 
 
 def _message(turn: Any, place: str) -> Message:
-    given = {str(key).lower(): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
-    role, content = given.get("role", given.get("from")), given.get("content", given.get("value"))
+    role, given = _fields(turn)
+    content = given.get("content", given.get("value"))
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
-    if given.get("tool_calls") or not isinstance(content, str) or not re.fullmatch("[A-Za-z_]{1,30}", str(role or "")):
+    if given.get("tool_calls") or not isinstance(content, str) or not role:
         raise UserError(
-            f"{place}: a turn needs a role, such as user or assistant, and text as its content, with no pictures or "
-            f"calls of tools. One is {reprlib.repr(turn)}."
+            f"{place}: a turn needs a role, which is system, user or assistant, and text as its content, with no "
+            f"pictures or calls of tools. One is {reprlib.repr(turn)}."
         )
-    if re.search("[\ud800-\udfff]", content):
-        raise UserError(f"{place}: holds half of a \\u escape pair, which is no character.")
-    return {"role": _ROLES.get(name := str(role).lower(), name), "content": unicodedata.normalize("NFC", content)}
+    if role == "assistant" and str(given.get("weight")) in ("0", "0.0"):
+        raise UserError(
+            f"{place}: a reply has weight 0, but every reply is trained on. Take out that turn or its weight."
+        )
+    return {"role": role, "content": unicodedata.normalize("NFC", checked_text(content, place))}

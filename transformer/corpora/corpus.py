@@ -1,5 +1,6 @@
 """What a corpus name means."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -12,7 +13,7 @@ from pathlib import Path
 from etils import epath
 
 from transformer import storage
-from transformer.corpora.conversations import Conversation
+from transformer.corpora.conversations import SPEAKERS, Conversation
 from transformer.corpora.download import SOURCES, Source, download
 from transformer.corpora.files import Reading, find_file, find_readings, of_sides, offer_near
 from transformer.corpora.formats.columns import require_columns
@@ -71,6 +72,14 @@ def open_corpora(
         dataclasses.replace(open_corpus(name, languages, root, source, templates), weight=weight)
         for name, weight in require_names(names, root)
     ]
+
+
+def has_conversations(names: str, root: str = ".") -> bool:
+    """A corpus that cannot be opened is refused later, with its cause."""
+    with contextlib.suppress(UserError):
+        first = next(iter(open_corpora(names, SPEAKERS, root)[0].examples()), None)
+        return first is not None and isinstance(first[0], Conversation)
+    return False
 
 
 def require_names(names: str, root: str) -> list[tuple[str, float]]:

@@ -4,27 +4,34 @@ import collections
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from transformer import storage
+from transformer.console import warn_once
 from transformer.corpora import corpus, files
 from transformer.corpora.archives import is_archive, members
+from transformer.corpora.formats.json_lines import read_json
 from transformer.corpora.formats.sgml import is_sgml
 from transformer.corpora.languages import Lacking, Languages, Record, is_language, means
 from transformer.corpora.layouts import USUAL_LAYOUTS, groups_among
 from transformer.corpora.names import named_sets, resolve_name
-from transformer.corpora.passages import Passage, Stream, of_texts, passages, read_plain, whole_documents
+from transformer.corpora.passages import Passage, Stream, passages, read_plain, whole_documents
 from transformer.corpora.sets import TextSet
 from transformer.corpora.templates import Templates
-from transformer.corpora.text import File, HeldFile, plain_name
+from transformer.corpora.text import File, HeldFile, first_text, plain_name
 from transformer.errors import UserError
 
 _MOST_HASHED = 64_000_000  # Bytes. A larger corpus is known by its files' names, sizes and times.
 _STATS_AT_ONCE = 32
 _PREVIEWED = 1000  # Pairs.
 _PROSE = ("", ".txt", ".text", ".md", ".rst", ".raw")
+_NOT_TEXT = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|citation\.(cff|bib)|(dataset_infos?|metadata)\.(csv|jsonl?)|_success|sha256sums"
+    r"|desktop\.ini|thumbs\.db|.*\.(jpe?g|png|gif|svg|webp)"
+)
 
 
 class Format(NamedTuple):
@@ -83,12 +90,13 @@ def looks_like_documents(names: str, languages: Languages) -> bool:
         pass
     try:
         found = [file for name, _ in corpus.require_names(names, ".") for file in _files(name, languages.source, ".")]
-        if found and plain_name(found[0]).suffix not in (*_PROSE, *files.READERS):
+        if any(plain_name(file).suffix not in (*_PROSE, *files.TABLES) for file in found):
             return False
         text = next(open_documents(names, Format(text="text"))[0].passages()).text
     except (UserError, StopIteration):
         return False
-    return not found or plain_name(found[0]).suffix in files.READERS or 2 * text.count("\t") <= text.count("\n")
+    separators = len(re.findall(r"\S *(\t|\|\|\|)", text))
+    return not found or plain_name(found[0]).suffix in files.TABLES or 2 * separators <= text.count("\n")
 
 
 def _open(name: str, form: Format, root: str, source: str) -> Documents:
@@ -101,20 +109,24 @@ def _open(name: str, form: Format, root: str, source: str) -> Documents:
         return _of_files(name, found, form, Templates("", template))
     has_columns = form.target_template or name.startswith("hf:")
     records = corpus.open_corpus(name, languages, root, templates=("", template if has_columns else ""))
-    part = Part(0, functools.partial(_of_records, records.examples))
+    part = Part(0, functools.partial(_of_records, name, records.examples))
     return Documents(name, [part], lambda: [records.fingerprint(), form], revision=records.revision)
 
 
 def _files(name: str, language: str, root: str) -> list[File]:
     """Empty if the name is neither a file, a prefix, a folder nor a pattern."""
     path = resolve_name(name, root)
-    file, prefixed = files.find_file(path), not path.exists() or path.is_dir()
+    file = files.find_file(path)
     if file is not None and not is_archive(file):
         return [] if is_sgml(file) else [file]
-    if prefixed and (of_prefix := files.find_prefixed(path, Languages("", language))):
+    if not path.exists() and (of_prefix := files.find_prefixed(path, Languages("", language))):
         return [] if any(map(is_sgml, of_prefix)) or plain_name(of_prefix[0]).suffix == ".xml" else of_prefix
     found = members(file) if file is not None else files.files_below(path) or files.matching(path)
-    return _in_language([one for one in found if files.is_data(one)], language)
+    if others := [one.name for one in found if _NOT_TEXT.fullmatch(one.name.lower())]:
+        warn_once(f"{name}: {len(others):,} of its files are not read as text, such as {others[0]}.")
+    return _in_language(
+        [one for one in found if not (files.is_hidden(one) or _NOT_TEXT.fullmatch(one.name.lower()))], language
+    )
 
 
 def _in_language(found: list[File], language: str) -> list[File]:
@@ -127,12 +139,20 @@ def _in_language(found: list[File], language: str) -> list[File]:
 
 
 def _of_files(name: str, found: list[File], form: Format, templates: Templates) -> Documents:
+    languages = Languages("", form.target_language)
+
+    def of_plain(file: File) -> Stream:
+        """WikiExtractor's JSON Lines have no suffix."""
+        if not plain_name(file).suffix and first_text(file).startswith('{"'):
+            return _of_records(file, functools.partial(read_json, file, languages, templates))
+        return read_plain(file, form.documents)
+
     def stream(file: File) -> Callable[[], Stream]:
-        reading = files.reading_of(file, lambda: found, Languages("", form.target_language))
+        reading = files.reading_of(file, lambda: found, languages)
         if plain_name(file).suffix not in files.READERS:
-            return functools.partial(read_plain, file, form.documents)
+            return functools.partial(of_plain, file)
         read = functools.partial(reading.join, templates) if reading.join and form.text else reading.read
-        return functools.partial(_of_records, read)
+        return functools.partial(_of_records, file, read)
 
     with ThreadPoolExecutor(_STATS_AT_ONCE) as pool:  # In a bucket, each is a request.
         stats = list(pool.map(_size_and_time, found))
@@ -148,15 +168,20 @@ def _of_files(name: str, found: list[File], form: Format, templates: Templates) 
 
 def _size_and_time(file: File) -> tuple[int, int]:
     if isinstance(file, HeldFile):
-        return 0, 0
+        return file.size_and_stamp
     if storage.is_remote(file):
         return (status := file.stat()).length, status.mtime
     return (local := os.stat(file)).st_size, local.st_mtime_ns
 
 
-def _of_records(read: Callable[[], Iterable[Record]]) -> Stream:
+def _of_records(name: object, read: Callable[[], Iterable[Record]]) -> Stream:
+    blank = 0
     try:
-        yield from of_texts(record[1] for record in read())
+        for record in read():
+            blank += not record[1]
+            yield from (record[1], None)
     except Lacking as error:
         cause = str(error).partition(" Choose with")[0]
         raise Lacking(f"{cause} Name the column of text with --text (in a config, data.text).") from None
+    if blank:
+        warn_once(f"{blank:,} records of {name} have nothing in their column of text, and are skipped.")

@@ -23,7 +23,7 @@ from transformer.corpora.templates import NO_TEMPLATES, Templates
 from transformer.corpora.text import File, first_text, plain_name
 from transformer.errors import UserError
 
-_TABLES: dict[str, Callable[[File, Languages, Templates], Iterable[Record]]] = {
+TABLES: dict[str, Callable[[File, Languages, Templates], Iterable[Record]]] = {
     ".csv": read_table,
     ".tsv": read_table,
     ".json": read_json,
@@ -33,7 +33,7 @@ _TABLES: dict[str, Callable[[File, Languages, Templates], Iterable[Record]]] = {
     ".xlsx": read_workbook,
 }
 _MARKUP: dict[str, Callable[[File, Languages], Iterable[Record]]] = {".tmx": read_tmx, ".xml": read_wmt_xml}
-READERS: dict[str, Callable[..., Iterable[Record]]] = {**_TABLES, **_MARKUP}
+READERS: dict[str, Callable[..., Iterable[Record]]] = {**TABLES, **_MARKUP}
 _REMEDIES = {
     ".xls .ods .numbers": "Save it as .xlsx, CSV or TSV",
     ".doc .docx .pdf": "Save its table as CSV or TSV",
@@ -83,7 +83,18 @@ def find_prefixed(path: epath.Path, languages: Languages) -> list[File]:
 
 
 def matching(pattern: epath.Path) -> list[File]:
-    return [file for file in files_in(pattern.parent) if fnmatch.fnmatchcase(file.name, pattern.name)]
+    """A folder's name may be a pattern too, and ** stands for any number of folders."""
+    found = (file for folder in _matching_folders(pattern.parent) for file in files_in(folder))
+    return [file for file in found if fnmatch.fnmatchcase(file.name, pattern.name)]
+
+
+def _matching_folders(pattern: epath.Path) -> list[epath.Path]:
+    if not re.search(r"[*?[]", str(pattern)) or pattern.exists():
+        return [pattern]
+    found = [one for one in matching(pattern) if isinstance(one, epath.Path) and one.is_dir() and not is_hidden(one)]
+    if pattern.name != "**":
+        return found
+    return [*_matching_folders(pattern.parent), *(below for one in found for below in _matching_folders(one / "**"))]
 
 
 def files_below(folder: epath.Path) -> list[File]:
@@ -91,10 +102,14 @@ def files_below(folder: epath.Path) -> list[File]:
 
     def within(entry: File) -> list[File]:
         if isinstance(entry, epath.Path) and entry.is_dir():
-            return files_below(entry) if is_data(entry) else []
+            return [] if is_hidden(entry) else files_below(entry)
         return members(entry) if is_archive(entry) else [entry]
 
     return [file for entry in files_in(folder) for file in within(entry)]
+
+
+def is_hidden(file: File) -> bool:
+    return file.name.startswith((".", "__MACOSX"))
 
 
 def is_data(file: File) -> bool:
@@ -132,7 +147,7 @@ def reading_of(file: File, neighbours: Callable[[], Sequence[File]], languages: 
 
     def read(templates: Templates = NO_TEMPLATES) -> Iterable[Record]:
         try:
-            yield from _TABLES.get(suffix, read_table)(file, languages, templates)
+            yield from TABLES.get(suffix, read_table)(file, languages, templates)
         except OneColumn as error:
             alike = [one for one in neighbours() if plain_name(one).suffix == suffix or suffix not in READERS]
             raise UserError(f"{error}{offer_two_files(alike, file.name, languages)}") from None

@@ -19,7 +19,7 @@ MAX_LINE = 1_000_000  # Characters.
 MAX_BLANK_LINES = 2_000_000  # More than the empty rows that a spreadsheet can save.
 CHUNK = 1 << 16  # Characters.
 _BLANKS = ' \t\r\n,;|"'  # An empty row keeps its delimiters.
-_COMPRESSIONS = (".gz", ".bz2", ".xz")
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 _DETECTION_BYTES = 200_000
 # Plain ASCII can look like these, and no corpus is saved in them.
 _NEVER = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
@@ -32,6 +32,7 @@ class HeldFile:
     name: str
     place: str
     opener: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    size_and_stamp: tuple[int, int] = (0, 0)  # The stamp changes with the content.
 
     def open(self, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         return self.opener()

@@ -16,10 +16,11 @@ from transformer.config.schema import DataConfig
 from transformer.corpora.documents import Documents, Format, Part, open_documents, text_set
 from transformer.corpora.languages import Languages, Pair
 from transformer.corpora.names import named_sets
-from transformer.corpora.passages import Passage, of_texts, passages, whole_documents
+from transformer.corpora.passages import Passage, passages, whole_documents
 from transformer.corpora.sets import TextSet
 from transformer.data.cache import cached
-from transformer.data.splits import OVERLAP, SPLITS, as_decoded, describe
+from transformer.data.overlap import Overlap
+from transformer.data.splits import SPLITS, as_decoded, describe
 from transformer.errors import UserError
 
 Counts = collections.Counter[str]
@@ -80,9 +81,9 @@ class DocumentSplits:
         """Counts the documents that are left out. Duplicates are found within the group."""
         excluded, seen, is_open = self._excluded, set[bytes](), False
         for passage in _before(group.passages(), self._chosen["kept"].get(str(group.number))):
-            digest = self._digest(passage.text) if excluded or self.config.drop_duplicates else b""
-            reason = excluded.get(digest) or ("duplicate" if digest in seen else None)
-            if self.config.drop_duplicates:
+            reason = excluded.reason(passage.text)
+            if self.config.drop_duplicates and not reason:
+                reason = "duplicate" if (digest := self._digest(passage.text)) in seen else None
                 seen.add(digest)
             if not reason:
                 yield passage._replace(starts=not is_open)
@@ -125,15 +126,14 @@ class DocumentSplits:
         """The held-out documents, and how many characters a group keeps if its end is held out."""
 
         def choose(folder: Path) -> None:
-            kept, sets = dict[int, int](), collections.defaultdict[str, Any](dict)
-            for split in sorted(self._sets, key=SPLITS.index, reverse=True):  # The test set has the very end.
-                for name, one in self._sets[split].items():
-                    if isinstance(one, str):
-                        sets[split][name] = self._hold_out(split, one, kept)
-                    else:
-                        sets[split][name] = [
-                            text for _, text, *_ in text_set(name, one, format_of(self.config)).records
-                        ]
+            kept, sets, taken = dict[int, int](), collections.defaultdict[str, Any](dict), Overlap()
+            # A holdout avoids every set before it, and the test set has the very end.
+            for split, name, one in sorted(self._every_set, key=lambda it: (isinstance(it[2], str), it[0] != "test")):
+                if isinstance(one, str):
+                    sets[split][name] = self._hold_out(split, one, kept, taken)
+                else:
+                    sets[split][name] = [text for _, text, *_ in text_set(name, one, format_of(self.config)).records]
+                taken.add(sets[split][name], split)
             (folder / "chosen.json").write_text(json.dumps({"sets": sets, "kept": kept}))
 
         return json.loads(
@@ -141,14 +141,18 @@ class DocumentSplits:
         )
 
     @functools.cached_property
-    def _excluded(self) -> dict[bytes, str]:
-        excluded: dict[bytes, str] = {}
-        for split, named in self._sets.items():
-            for name, one in named.items():
-                if isinstance(one, str) or self.config.drop_overlap:
-                    digests = (self._digest(text) for text, *_ in passages(of_texts(self._chosen["sets"][split][name])))
-                    excluded |= dict.fromkeys(digests, "held out" if isinstance(one, str) else OVERLAP.format(split))
+    def _excluded(self) -> Overlap:
+        excluded = Overlap()
+        for split, name, one in self._every_set:
+            if isinstance(one, str) or self.config.drop_overlap:
+                excluded.add(
+                    self._chosen["sets"][split][name], "held out" if isinstance(one, str) else f"in data.{split}"
+                )
         return excluded
+
+    @property
+    def _every_set(self) -> list[tuple[str, str, list[Documents] | str]]:
+        return [(split, name, one) for split, named in self._sets.items() for name, one in named.items()]
 
     @property
     def _sampled_groups(self) -> list[Group]:
@@ -156,20 +160,22 @@ class DocumentSplits:
         each = (list(groups) for _, groups in itertools.groupby(self.groups, lambda group: group.corpus))
         return [group for groups in each for group in groups[:: -(-len(groups) // _SAMPLED_GROUPS)]]
 
-    def _hold_out(self, split: str, size: str, kept: dict[int, int]) -> list[str]:
+    def _hold_out(self, split: str, size: str, kept: dict[int, int], taken: Overlap) -> list[str]:
         """A share, from the end of each corpus. Or so many documents, by their hashes, as `Splits` picks sentences."""
         if not size.endswith("%"):
             sign, count = -1 if split == "valid" else 1, int(size)
-            read = (_before(group.passages(), _SAMPLED_CHARACTERS) for group in self._sampled_groups)
+            before_the_end = (_before(one.passages(), kept.get(one.number)) for one in self._sampled_groups)
+            read = (_before(_without(one, taken), _SAMPLED_CHARACTERS) for one in before_the_end)
             chosen, heap, seen = dict[int, str](), list[int](), 0
-            for text in (text for one in read for text in whole_documents(one)):
+            for text in (text for one in read for text in whole_documents(one) if text):
                 if (rank := sign * int.from_bytes(self._digest(text))) not in chosen:
                     chosen[rank], seen = text, seen + 1
                     heapq.heappush(heap, rank)
                     if len(heap) > count:
                         del chosen[heapq.heappop(heap)]
-            if seen >= 2 * count:
-                return list(chosen.values())
+            if seen >= max(2 * count, 10):
+                best = set(heapq.nlargest(seen // 10, heap))
+                return [text for rank, text in chosen.items() if rank in best]
         texts = []
         for _, of_corpus in itertools.groupby(self.groups, lambda group: group.corpus):
             groups = list(of_corpus)
@@ -177,8 +183,9 @@ class DocumentSplits:
                 _require_small(sum(part.size for group in groups for part in group.parts) * float(size[:-1]) / 100)
                 wanted = round(sum(map(_characters, groups)) * float(size[:-1]) / 100)
             else:
-                wanted = min(_A_DOCUMENT * int(size), _characters(groups[-1]) // 10)
-            texts += _end_of(groups, wanted, kept)
+                whole = (passage for group in groups for passage in group.passages())
+                wanted = sum(len(one.text) for one in _before(whole, 10 * _A_DOCUMENT * int(size))) // 10
+            texts += _end_of(groups, wanted, kept, taken)
         if not texts:
             raise UserError(f"data.train has too little text for holdout:{size} in data.{split}.")
         return texts
@@ -233,21 +240,28 @@ def _before(parts: Iterable[Passage], end: int | None) -> Iterator[Passage]:
         yield passage
 
 
-def _end_of(groups: list[Group], characters: int, kept: dict[int, int]) -> list[str]:
-    """The last characters that `kept` has left to these groups. It is updated."""
+def _without(parts: Iterable[Passage], taken: Overlap) -> Iterator[Passage]:
+    return (one._replace(text="") if taken.reason(one.text) else one for one in parts)
+
+
+def _end_of(groups: list[Group], characters: int, kept: dict[int, int], taken: Overlap) -> list[str]:
+    """The last characters that `kept` and `taken` have left to these groups. `kept` is updated."""
     _require_small(characters)
     texts: list[str] = []
     for group in reversed(groups):
         if characters <= 0:
             break
-        end = kept[group.number] if group.number in kept else _characters(group)
-        kept[group.number] = first = max(end - characters, 0)
-        characters -= end - first
-        after = []
-        for passage in _before(group.passages(), end):
-            after += [passage._replace(text=passage.text[max(first, 0) :])] if first < len(passage.text) else []
-            first -= len(passage.text)
-        texts[:0] = filter(str.strip, whole_documents(after))
+        last, size, place = collections.deque[tuple[int, Passage]](), 0, 0
+        for passage in _before(group.passages(), kept.get(group.number)):
+            last.append((place, *_without([passage], taken)))  # type: ignore[arg-type]
+            size, place = size + len(last[-1][1].text), place + len(passage.text)
+            while size - len(last[0][1].text) >= characters:
+                size -= len(last.popleft()[1].text)
+        if last:
+            (place, first), skipped = last.popleft(), max(size - characters, 0)
+            kept[group.number], characters = place + skipped, characters - size
+            end = [first._replace(text=first.text[skipped:]), *(passage for _, passage in last)]
+            texts[:0] = filter(str.strip, whole_documents(end))
     return texts
 
 

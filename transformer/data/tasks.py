@@ -22,12 +22,14 @@ Task = Callable[[Sequence[Pair], Tokenizer, Rng, Options], list[Example]]
 def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
     sources, targets = zip(*records, strict=True)
     examples = map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target"))
-    return [with_earlier_replies(one, source, tokenizer) for one, source in zip(examples, sources, strict=True)]
+    return [as_a_conversation(one, pair, tokenizer) for one, pair in zip(examples, records, strict=True)]
 
 
-def with_earlier_replies(example: Example, source: str, tokenizer: Tokenizer) -> Example:
+def as_a_conversation(example: Example, pair: Pair, tokenizer: Tokenizer) -> Example:
     """In a conversation, every turn of the assistant's has a loss. So the target begins at the first."""
-    if not (replies := tokenizer.replies_in(source)):
+    if reply := tokenizer.last_reply(pair[0], pair[1]):
+        example = example._replace(target=reply)
+    if not (replies := tokenizer.replies_in(pair[0])):
         return example
     tokens, first = [*example.source, *example.target], replies[0].start
     turns = [*replies, range(len(example.source), len(tokens))]

@@ -8,6 +8,7 @@ from transformer.config import fields
 from transformer.config.metrics import metric_names
 from transformer.config.schema import Config, DataConfig, DecodeConfig
 from transformer.corpora import templates
+from transformer.corpora.conversations import SPEAKERS
 from transformer.corpora.languages import find_label, lacking, means
 from transformer.errors import UserError, suggest
 from transformer.inference.texts import one_text
@@ -78,8 +79,9 @@ def prompting(config: Config, template: str | None, source: str | None, target: 
         and not config.translates
     ):
         raise UserError("Say what to ask the model for, as in --source_template='Translate to German: {source}'.")
-    source = source or data.source_language or "en"
-    target = target or (data.target_language if config.translates else "de")
+    has_languages = config.translates and (data.source_language != SPEAKERS.source or template == data.source_template)
+    source = source or (data.source_language if has_languages else "en")
+    target = target or (data.target_language if has_languages else "de")
     if template and not templates.Templates(template).columns and not templates.is_frame(template):
         raise UserError("--source_template needs {source}, where the text goes.")
     asked = dataclasses.replace(data, task="seq2seq", source_template=template, prompted=not data.chat)

@@ -19,7 +19,7 @@ from transformer.corpora.languages import Pair
 from transformer.corpora.sentences import join
 from transformer.corpora.sets import with_references
 from transformer.data.batch import Example, Examples
-from transformer.data.tasks import make_task, with_earlier_replies
+from transformer.data.tasks import as_a_conversation, make_task
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
 from transformer.inference.attention_weights import heads_of
@@ -204,6 +204,7 @@ class Translator:
                 warn_of_line(request.line, "the output stops at its limit, --max_extra_length or --max_tokens.")
         return [[one._replace(text=self._as_a_line(one.text)) for one in hypotheses] for hypotheses in ranked]
 
+    @counting_lines()
     def generate(
         self,
         prompts: Iterable[Any],
@@ -243,7 +244,9 @@ class Translator:
                 shown = [request.start] * (not self.tokenizer.needs_start) + request.source + request.prefix
                 new = self.tokenizer.ids(best.pieces[len(request.prefix) :])
                 before, after = searcher_of_them.text_after([] if are_conversations else shown, new)
-                outputs[n] = before * with_prompt + after
+                outputs[n] = (texts[n] if before and self.tokenizer.is_of_documents else before) * with_prompt + after
+                if are_conversations and searcher_of_them.reaches_its_limit(best, request):
+                    warn_of_line(request.line, "the reply stops at its limit, --max_tokens.")
         is_of_lines = not self.tokenizer.is_of_documents and self.config.data.documents == "line"
         return [_LINE_BREAK.sub(" ", outputs[n]) if is_of_lines else outputs[n] for n in range(len(texts))]
 
@@ -361,7 +364,7 @@ class Translator:
     def _examples_of_each(self, pairs: Sequence[Pair], lines: Sequence[int], reader: Reader) -> list[list[Example]]:
         if not self.config.data.has_own_task:
             both = zip(reader.examples(pairs, lines), pairs, strict=True)
-            return [[with_earlier_replies(example, source, self.tokenizer)] for example, (source, _) in both]
+            return [[as_a_conversation(example, pair, self.tokenizer)] for example, pair in both]
         if self.origin and is_plugin(task := self.config.data.task):
             code.require_trust(self.origin.workdir, [task], self.origin.trust_code)
 
@@ -382,12 +385,12 @@ class Translator:
         line = _LINE_BREAK.sub(" ", text)
         return line.strip() if self.tokenizer.is_prompted else line
 
-    def _forced(self, text: str, flag: str) -> list[int]:
+    def _forced(self, text: str, flag: str, line: int | None = None) -> list[int]:
         text = nfc(one_text(text, flag))
         encode = self.tokenizer.of_prompt if flag == "--prompt" else self.tokenizer.encode
         text = f" {text}" if text and flag == "--prefix" and self.tokenizer.is_prompted else text
         ids = encode(text if self.tokenizer.is_of_documents else text.rstrip(" "))
-        return self._not_too_long(ids, flag)
+        return self._not_too_long(ids, f"Prompt {line}" if line else flag)
 
     def _not_too_long(self, ids: list[int], flag: str) -> list[int]:
         if len(ids) > (
@@ -410,7 +413,7 @@ class Translator:
             searcher = dataclasses.replace(searcher, tokenizer=self.tokenizer.directed(plain))
 
         def of_text(text: str, line: int) -> Request:
-            ids, start = self._forced(text, "--prompt"), searcher.tokenizer.start
+            ids, start = self._forced(text, "--prompt", line if len(texts) > 1 else None), searcher.tokenizer.start
             if self.config.data.task == "prefix_lm":
                 if not ids and self.config.model.has_encoder:
                     raise UserError("This model's encoder needs text to read. Give it a --prompt.")

@@ -69,7 +69,7 @@ def import_model(
     settings = _generation_settings(
         repository, stated, prefix := source_prefix + source_template.partition("{source}")[0]
     )
-    tokenizer, named = read_tokenizer(repository, theirs, settings)
+    tokenizer, named = read_tokenizer(repository, theirs, settings, adapter)
     decode, unhonoured = generation.our_decoding(settings, tokenizer)
     data = {
         **_languages(source_language, target_language, named, tokenizer, repository.name),

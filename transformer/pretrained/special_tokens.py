@@ -25,10 +25,15 @@ from transformer.tokenizers.huggingface import (
 _NLLB_CODE, _MARIAN_TAG = re.compile("([a-z]{3}_[A-Z][a-z]{3})"), re.compile(">>(.+)<<")
 
 
-def read_tokenizer(repository: Repository, theirs: Values, settings: Values) -> tuple[HuggingFaceTokenizer, Values]:
-    """With the source and target language, as far as the model names them."""
+def read_tokenizer(
+    repository: Repository, theirs: Values, settings: Values, adapter: Repository | None = None
+) -> tuple[HuggingFaceTokenizer, Values]:
+    """With the source and target language, as far as the model names them. An adapter's own files come first."""
+    small, own = repository.small_files(), adapter.small_files() if adapter else {}
+    if "tokenizer_config.json" in own and adapter and adapter.json("tokenizer_config.json").get("chat_template"):
+        small.pop("chat_template.jinja", None)
     with tempfile.TemporaryDirectory() as original, tempfile.TemporaryDirectory() as saved:
-        for name, file in repository.small_files().items():
+        for name, file in (small | own).items():
             shutil.copyfile(file, Path(original, name))
         tokenizer = _opened(original, repository.name)
         tokenizer.save_pretrained(saved)

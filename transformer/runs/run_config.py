@@ -1,6 +1,5 @@
 """From what a user asks for to the config that a run will have. This is the one place where a run's is resolved."""
 
-import contextlib
 import copy
 from typing import Any
 
@@ -11,9 +10,8 @@ from transformer.config import fields
 from transformer.config.loading import override
 from transformer.config.resolving import ABOUT_SOURCES, UNTIL_FITTED, resolve
 from transformer.config.schema import RUNNING_TEXT, Config, DataConfig
-from transformer.corpora.conversations import Conversation
-from transformer.corpora.corpus import open_corpora
-from transformer.corpora.languages import Languages
+from transformer.corpora.conversations import SPEAKERS
+from transformer.corpora.corpus import has_conversations
 from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
@@ -150,16 +148,7 @@ def _not_handed_on(asked: Any, parent: Config) -> dict[str, Any]:
     elif parent.data.is_running_text:
         if asked.get("source_language") or asked.get("directions"):
             values |= {"data.text": "", "decode.strategy": "beam"}
-        elif _has_conversations(asked):
-            values |= {"data.text": "", "data.source_language": "user", "data.target_language": "assistant"}
+        elif has_conversations(str(asked.train), str(asked.root)):
+            values |= {"data.text": "", "decode.strategy": "beam"}
+            values |= {"data.source_language": SPEAKERS.source, "data.target_language": SPEAKERS.target}
     return values
-
-
-def _has_conversations(data: Any) -> bool:
-    """A corpus that cannot be opened is refused later, with its cause."""
-    with contextlib.suppress(UserError):
-        first = next(
-            iter(open_corpora(str(data.train), Languages("user", "assistant"), str(data.root))[0].examples()), None
-        )
-        return first is not None and isinstance(first[0], Conversation)
-    return False

@@ -73,6 +73,10 @@ class HuggingFaceTokenizer(Tokenizer):
         skipped = len(ids) - len(self._without_start(ids))
         return [range(one.start - skipped, one.stop - skipped) for one in self._chat.replies(messages, self.ends)]
 
+    def last_reply(self, source: str, target: str) -> list[int]:
+        is_conversation = self.is_chat and isinstance(source, Conversation)
+        return self._chat.reply(self._messages(source), target, self.ends) if is_conversation else []
+
     def token_bytes(self) -> list[bytes]:
         if not self._library.is_of_bytes:
             return super().token_bytes()
@@ -161,7 +165,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def framed(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         """A source that starts with a language's token, as Marian's corpora do, does not get a second."""
         if self.is_chat and side == "source" and not isinstance(texts, str):
-            return [self._without_start(self._chat.prompt(self._messages(text))) for text in texts]
+            chat = self._chat  # Only a conversation's reply may reason first. That of a pair is its target alone.
+            return [
+                self._without_start(chat.prompt(self._messages(text), may_think=isinstance(text, Conversation)))
+                for text in texts
+            ]
         framed, tags = super().framed(texts, side), self._library.tags
         return [ids[1:] if side == "source" and tags and tags.issuperset(ids[:2]) else ids for ids in framed]
 
@@ -216,7 +224,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _without_start(self, ids: list[int]) -> list[int]:
         """A decoder reads its start token anyway."""
-        return ids[1:] if self.is_of_documents and ids[:1] == [self.start] else ids
+        if self.is_of_documents and ids[0] != self.start:
+            raise UserError(
+                f"The chat template starts this conversation with {self.pieces(ids[:1])[0]}, but the model is set to "
+                f"start with {self.pieces([self.start])[0]}. Put the system's text in the user's first message."
+            )
+        return ids[self.is_of_documents :]
 
     def _encode(self, texts: Sequence[str], side: Side, **options: bool) -> list[list[int]]:
         given = {"text" if side == "source" else "text_target": list(texts)}

@@ -97,6 +97,10 @@ class Tokenizer(Protocol):
         """Where a conversation's earlier replies lie in the framed source, if the decoder reads them."""
         return []
 
+    def last_reply(self, source: str, target: str) -> list[int]:
+        """The target of a conversation, if a chat template says how to write it."""
+        return []
+
     def token_bytes(self) -> list[bytes]:
         """What each token adds to a text."""
         pieces = self.pieces(range(self.size))

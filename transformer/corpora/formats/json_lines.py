@@ -3,11 +3,10 @@
 import functools
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from transformer.corpora.conversations import as_a_pair, find_turns
+from transformer.corpora.conversations import as_a_pair, checked_text, find_turns
 from transformer.corpora.formats.columns import find_columns, find_side, has_own_id, without_id
 from transformer.corpora.formats.json_values import MAX_CHARACTERS, read_values
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
@@ -21,7 +20,6 @@ Fields = dict[str, Any]
 
 _MOST_COLUMNS = 1000  # More keys than these are ids, which would be slow to match with languages.
 _TURN_KEYS = ({"role", "content"}, {"from", "value"})
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLATES) -> Iterator[Pair]:
@@ -140,6 +138,4 @@ def _text(value: Any, file: File, place: str) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{file}, {place}: a sentence must be text, not a list or an object.")
     text = "" if value is None else json.dumps(value) if isinstance(value, bool) else value
-    if _SURROGATE.search(text):
-        raise UserError(f"{file}, {place}: holds half of a \\u escape pair, which is no character.")
-    return text
+    return checked_text(text, f"{file}, {place}") if not text.isascii() else text

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from transformer.corpora.conversations import KEYS, as_a_pair
+from transformer.corpora.conversations import KEYS, as_a_pair, find_turns
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
 from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, select
 from transformer.corpora.languages import Languages, Pair
@@ -36,7 +36,8 @@ def read_arrow(
 
     turns = next((f.name for f in schema if f.name.lower() in KEYS and pa.types.is_nested(f.type)), None)
     if turns and languages.source and not templates.columns:
-        every = (one for table in read([turns]) for one in table[turns].to_pylist())
+        names = [turns, *(name for name in schema.names if name.lower() == "system")]
+        every = (find_turns(one) for table in read(names) for one in table.select(names).to_pylist())
         yield from (as_a_pair(one, f"{place}, row {number}") for number, one in enumerate(every, 1))
         return
     struct = next((f for f in schema if f.name.lower() == "translation" and pa.types.is_struct(f.type)), None)

@@ -34,6 +34,12 @@ _HARMLESS = re.compile(
     r"|attn_implementation|use_bfloat16|prefix|task_specific_params|(max|min)_length|num_(beam.*|return_sequences)"
     r"|temperature|top_[kp]|typical_p|do_sample|\w+_penalty"
 )
+# Settings that change no logit while they are off.
+_OFF = re.compile(
+    r"use_(mrope|bidirectional_attention)|rope_interleaved|(mlp|attention)_bias|add_cross_attention|tie_encoder_decoder"
+    r"|pruned_heads|torchscript|tf_legacy_loss|gradient_checkpointing|early_stopping|\w*no_repeat_ngram_size"
+    r"|remove_invalid_values|return_dict_in_generate"
+)
 
 
 def _links(config: ModelConfig) -> Iterator[Link]:
@@ -90,7 +96,9 @@ class Llama(Family):
         for name, value in stated.items():
             if name in ("encoder", "decoder") and isinstance(value, dict):
                 self.require_understood(value)
-            elif value and not (name in known or _UNDERSTOOD.fullmatch(name) or _HARMLESS.fullmatch(name)):
+            elif value is None or (not value and _OFF.fullmatch(name)):
+                continue
+            elif not (name in known or _UNDERSTOOD.fullmatch(name) or _HARMLESS.fullmatch(name)):
                 raise UserError(
                     f"This {self.name} model has {name}={str(value)[:80]}, which is not known here and may change its "
                     "logits. If it does not, take it out of config.json in a copy of the model's folder."
@@ -104,8 +112,9 @@ class Llama(Family):
             "d_v": depth,
             "num_kv_heads": (ours["num_kv_heads"] or 0) * (ours["num_kv_heads"] != ours["num_heads"]),
         }
-        kinds = theirs["layer_types"] if self.windows == "some" else [_SLIDING if self.windows else _FULL] * count
-        if unknown := set(kinds) - {_SLIDING, _FULL}:
+        usual = _SLIDING if self.windows and theirs.get("sliding_window") else _FULL
+        kinds = theirs.get("layer_types") or [usual] * count
+        if unknown := set(kinds) - ({_SLIDING, _FULL} if self.windows == "some" else {usual}):
             raise UserError(f"This {self.name} model has layer_types with {min(unknown)}, which cannot be imported.")
         if _SLIDING in kinds and theirs.get("sliding_window"):
             ours |= {
