@@ -226,8 +226,8 @@ def test_processes_share_the_shards(in_small_shards, count):
 def test_an_empty_corpus_and_a_binary_file_are_refused(tmp_path):
     with pytest.raises(transformer.UserError, match="is empty"):
         prepared(text_config(tmp_path, [" \n"]))
-    (tmp_path / "picture.png").write_bytes(b"PNG\0\0\0" + bytes(range(32, 127)))
-    with pytest.raises(transformer.UserError, match=r"picture\.png"):
+    (tmp_path / "weights.bin").write_bytes(b"PNG\0\0\0" + bytes(range(32, 127)))
+    with pytest.raises(transformer.UserError, match=r"weights\.bin"):
         read(tmp_path)
     with pytest.raises(transformer.UserError, match="about sources"):
         tiny(data__task="span_corruption", data__source_prefix="x")
