@@ -14,6 +14,7 @@ _HOMES = {
     "grid": "config.trials",
     "trial": "config.trials",
     "zipped": "config.trials",
+    "random_search": "config.trials",
     "Mask": "model.masks",
     "scaled_dot_product_attention": "model.attention",
     "DecoderLayer": "model.layers",
@@ -36,6 +37,7 @@ _HOMES = {
     "train": "training.run",
     "sweep": "experiments.sweeping",
     "compare": "experiments.comparing",
+    "reproduce": "experiments.reproducing",
 }
 __all__ = sorted(_HOMES)
 

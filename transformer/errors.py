@@ -15,6 +15,14 @@ class RunError(RuntimeError):
     """Training cannot go on, as when the loss is not finite or the disk is full. Earlier checkpoints are intact."""
 
 
+class Diverged(RunError):
+    """The loss is no longer finite. In a sweep, that is a trial's result."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended the work in good order."""
 

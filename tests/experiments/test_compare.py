@@ -21,7 +21,7 @@ from transformer.corpora.languages import Languages
 from transformer.corpora.toy import read_toy
 from transformer.evaluation.references import References
 from transformer.evaluation.scores import score_translations
-from transformer.evaluation.significance import seed_p
+from transformer.evaluation.significance import holm, seed_p
 
 REFERENCES = [target for _, target in read_toy("test", Languages("en", "de"))][:60]
 AWKWARD = "=1+1 $x$ & <b>50%</b> |_a_ \\input{x} #~^"
@@ -238,3 +238,36 @@ def test_the_page_in_chromium(runs, tmp_path):
         tab.locator("#second").select_option(index=2)
         assert tab.locator("#list dt").last.text_content() == AWKWARD
         assert [event for event in events if not str(event).startswith("data:")] == [(tmp_path / "page.html").as_uri()]
+
+
+def test_holms_correction_has_the_textbooks_values():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+
+
+def test_the_papers_table_has_every_metric_the_best_in_bold_and_marks(runs):
+    flags = ["--metric=chrf", "--metric=ter,loss", "--format=paper", "--columns=parameters", "--rename=base:A & B"]
+    lines = call("compare", runs, *flags).out.splitlines()
+    header, base, worse, same = (
+        [cell.strip() for cell in line.split(" & ")] for line in lines if line.endswith("\\\\")
+    )
+    assert [cell.split()[0] for cell in header] == ["Model", "parameters", "chrF", "TER", "loss"]
+    assert base[0] == r"A \& B"
+    assert ["dagger" in row[2] for row in (base, worse, same)] == [False, True, False]
+    assert "textbf" not in worse[2] + worse[3] and all("textbf" in base[n] + same[n] for n in (2, 3))
+    assert any(line.startswith("% chrF: nrefs:1") for line in lines)
+    assert "no column" in refusal("compare", runs, "--columns=colour")
+
+
+def test_an_own_metric_gets_the_sources_and_is_called_once_for_each_system(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "copying.py").write_text(
+        "def share(hypotheses, references, sources):\n"
+        "    open('calls', 'a').write('.')\n"
+        "    return [float(a == b) for a, b in zip(hypotheses, sources)]\n"
+    )
+    for name, text in {"a": "x\ny\n", "b": "x\nq\n", "c": "p\nq\n", "reference": "r\ns\n", "source": "x\ny\n"}.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    command = ["compare", "a.txt", "b.txt", "c.txt", "--reference=reference.txt", "--metric=copying:share", "--json"]
+    assert [row["score"] for row in json.loads(call(*command, "--source=source.txt").out)["rows"]] == [1, 0.5, 0]
+    assert (tmp_path / "calls").read_text() == "..."
+    assert "--source" in refusal(*command)

@@ -1,9 +1,10 @@
+import json
 import signal
 
 import pytest
 
 import transformer
-from tests.support.commands import call, ended, job, losses, refusal, spawn, started, wait_until
+from tests.support.commands import call, ended, job, losses, metrics, refusal, spawn, started, wait_until
 from tests.support.configs import sweep_file, tiny_config
 from tests.support.models import weights_of
 
@@ -20,10 +21,10 @@ def test_a_failed_trial_is_named_the_others_go_on_and_only_what_is_left_runs_aga
     written = results.stat().st_mtime_ns
 
     config.train.log_every = 3  # Changes no result.
-    assert transformer.sweep(config, tmp_path / "sweep", trials=["fine"]) == {"fine": {"step": 6}}
+    assert transformer.sweep(config, tmp_path / "sweep", trials=["fine"])["fine"]["step"] == 6
     assert results.stat().st_mtime_ns == written
     config.train.steps = 8
-    assert transformer.sweep(config, tmp_path / "sweep", trials=[1]) == {"fine": {"step": 8}}
+    assert transformer.sweep(config, tmp_path / "sweep", trials=[1])["fine"]["step"] == 8
     config.model.d_ff = 8
     with pytest.raises(transformer.UserError, match=r"In the trial fine: .* model\.d_ff from 32 to 8"):
         transformer.sweep(config, tmp_path / "sweep")
@@ -47,7 +48,7 @@ def test_every_trial_is_checked_before_the_first_starts(last, words, tmp_path):
 @pytest.mark.slow
 def test_the_test_set_is_held_out_but_scored_only_when_asked(tmp_path):
     config = tiny_config(sweep__seeds=[0], data__test="holdout:4")
-    assert transformer.sweep(config, tmp_path) == {"base": {"step": 6}}
+    assert transformer.sweep(config, tmp_path)["base"].keys() == {"step", "flops"}
     trained = losses(tmp_path / "base")
     config.sweep.test = True
     assert transformer.sweep(config, tmp_path)["base"]["test"]["sentences"] == 4
@@ -122,3 +123,68 @@ def test_two_hosts_run_the_same_trials_even_past_a_failure(tmp_path):
     for name in "ab":
         assert '"processes": 2' in (tmp_path / "sweep" / name / "provenance.json").read_text()
         assert (tmp_path / "sweep" / name / "results.json").exists()
+
+
+def test_trials_of_one_shape_share_a_program_and_one_that_diverges_is_a_result(tmp_path, capsys):
+    other = {"seed": 3, "model.dropout": 0.3, "optimizer.weight_decay": 0.2, "optimizer.learning_rate": 0.05}
+    trials = f"trial('first') + trial('wild', {{'optimizer.learning_rate': 1e30}}) + trial('other', {other})"
+    config = transformer.load_config(sweep_file(tmp_path / "config.py", trials))
+    results = transformer.sweep(config, tmp_path / "sweep")
+    assert capsys.readouterr().err.count("Compiling.") == 1
+    assert [one.get("diverged") for one in results.values()] == [None, True, None]
+    assert transformer.sweep(config, tmp_path / "sweep") == results
+    assert "3 of 3 trials have finished already" in capsys.readouterr().err
+    assert "diverged" in call("status", tmp_path / "sweep/wild").out
+
+    alone = transformer.train(tiny_config(**other), tmp_path / "alone")
+    assert losses(tmp_path / "sweep/other") == losses(tmp_path / "alone") != losses(tmp_path / "sweep/first")
+    assert alone["flops"] == 6 * metrics(tmp_path / "alone")[0]["flops"]
+
+
+@pytest.mark.slow
+def test_a_crash_costs_only_its_own_trial(tmp_path):
+    (tmp_path / "crash.py").write_text("import os\ndef now(*arguments):\n    os._exit(9)\n")
+    trials = "trial('a') + trial('crash', {'train.objective': 'crash:now'}) + trial('b', {'seed': 1}) + trial('c')"
+    config = sweep_file(tmp_path / "config.py", trials)
+    said = spawn("sweep", f"--config={config}", f"--workdir={tmp_path}/sweep", status=1, cwd=tmp_path).err
+    assert "1 of 4 trials failed: crash" in said and said.count("Compiling.") == 3
+    assert losses(tmp_path / "sweep/c") == losses(tmp_path / "sweep/a")
+
+
+@pytest.mark.slow
+def test_halving_stops_the_same_trials_in_one_go_in_parts_and_side_by_side(tmp_path):
+    rates = [1e-5, 3e-2, 1e-4, 1e-2]
+    settings = {
+        "data__valid": "holdout:4",
+        "train__eval_every": 2,
+        "train__evals_per_bleu": 9,
+        "sweep__halving": [2, 4],
+    }
+    file = sweep_file(tmp_path / "config.py", f"grid({{'optimizer.learning_rate': {rates}}})", **settings)
+    config = transformer.load_config(file)
+    assert list(transformer.sweep(config, tmp_path / "whole")) == ["learning_rate=0.03"]
+    for trials in ([3, 2], [0], None):
+        transformer.sweep(config, tmp_path / "parts", trials=trials)
+    command = ["sweep", f"--config={file}", f"--workdir={tmp_path}/lanes"]
+    with started(*command, "--trial=0", "--trial=1") as first, started(*command, "--trial=2", "--trial=3") as second:
+        ended(first, 0), ended(second, 0)
+    for folder in ("whole", "parts", "lanes"):
+        assert [max(losses(tmp_path / folder / f"learning_rate={rate}")) for rate in rates] == [2, 6, 2, 4]
+    transformer.train(tiny_config(**settings, optimizer__learning_rate=3e-2), tmp_path / "alone")
+    assert losses(tmp_path / "alone") == losses(tmp_path / "lanes/learning_rate=0.03")
+    assert "halving" in json.loads(call("status", tmp_path / "whole", "--json").out)["runs"][0]["detail"]
+
+
+def test_a_random_search_is_seeded_and_even_on_a_logarithmic_scale():
+    values = {
+        "optimizer.learning_rate": (1e-4, 1e-2),
+        "optimizer.warmup_steps": (10, 1000),
+        "model.norm": ["pre", "post"],
+    }
+    trials = transformer.random_search(400, values)
+    assert trials[:5] == transformer.random_search(5, values) != transformer.random_search(5, values, seed=1)
+    rates = [one.overrides["optimizer.learning_rate"] for one in trials]
+    assert 1e-4 <= min(rates) < max(rates) <= 1e-2 and 170 < sum(rate < 1e-3 for rate in rates) < 230
+    assert {type(one.overrides["optimizer.warmup_steps"]) for one in trials} == {int}
+    with pytest.raises(transformer.UserError, match="above 0"):
+        transformer.random_search(2, {"model.dropout": (0, 0.3)})

@@ -126,7 +126,7 @@ def test_a_prefix_and_a_window_stay_on_splash():
 def test_the_log_shows_model_flops_utilisation_on_known_accelerators(platform, kind, teraflops, tmp_path, capsys):
     step = on_accelerator(platform, kind)
     reporter, metrics = (
-        Reporter(step.config, Workdir(tmp_path), 0, flops.peak_speed(step)),
+        Reporter(step.config, Workdir(tmp_path), 0, count := flops.step_flops(step), flops.peak_speed(step, count)),
         {"loss": 1, "tokens": 200},
     )
     reporter.step_done(1, metrics)
@@ -136,4 +136,4 @@ def test_the_log_shows_model_flops_utilisation_on_known_accelerators(platform, k
     rate = logged["tokens_per_second"] * flops.step_flops(step) / 256
     assert logged["mfu"] == pytest.approx(rate / (teraflops * 1e12))
     assert "MFU" in capsys.readouterr().err
-    assert flops.peak_speed(on_accelerator("gpu", "Tesla T4")) is None
+    assert flops.peak_speed(on_accelerator("gpu", "Tesla T4"), count) is None

@@ -28,6 +28,7 @@ COMMANDS = (
     "sweep",
     "status",
     "compare",
+    "reproduce",
     "launch",
     "import",
     "export",

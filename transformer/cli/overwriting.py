@@ -15,7 +15,7 @@ from transformer.errors import UserError
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
 
-_OUTPUTS = ("output", "page")
+_OUTPUTS = ("output", "page", "notebook")
 
 
 def require_nothing_lost(arguments: SimpleNamespace) -> None:

@@ -39,6 +39,7 @@ def run(arguments: SimpleNamespace) -> None:
         return
     lines = {
         "parameters": f"{result['parameters']:,}",
+        "without embeddings": f"{result['non_embedding_parameters']:,}",
         "trained": result["trained_parameters"] < result["parameters"] and f"{result['trained_parameters']:,}",
         "FLOPs a step": f"{result['flops_per_step']:.3g}",
     }

@@ -7,8 +7,9 @@ Example:
 import contextlib
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformer.cli import job_flags, shared_flags
 from transformer.cli.command_line import Flags
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from transformer.runs.workdir import Workdir
 
 _FIRST_PORT = 8476
+_FROM_THE_PARENT = ["-"]  # As --trial. The process then reads a trial's number, and a step to pause at, from each line.
 
 
 def define_flags(flags: Flags) -> None:
@@ -31,14 +33,15 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
-    from transformer.config.trials import choose, expand
+    from transformer.config.trials import choose, expand, sweep_settings
     from transformer.console import log
     from transformer.experiments.children import Children
     from transformer.experiments.sweeping import checked, run_trials, train_trial
 
     config = shared_flags.load_config(arguments)
+    if arguments.trial == _FROM_THE_PARENT:
+        return _serve(config, arguments)
     trials = choose(expand(config), arguments.trial)
-    is_one_trial = len(arguments.trial or ()) == 1
     for key in arguments.overrides:
         if own := [trial.name for trial in trials if key in trial.change.overrides]:
             log.warning(f"--config.{key} does not reach the trials that set it themselves: {'; '.join(own)}.")
@@ -51,37 +54,85 @@ def run(arguments: SimpleNamespace) -> None:
         for trial, name in zip(trials, names, strict=True):
             changes = " ".join(f"{key}={value!r}" for key, value in trial.change.overrides.items())
             print(f"{trial.number:<4}{name:<{width}}  {changes}".rstrip())
-        return
+        return None
     if not arguments.workdir:
         raise UserError("sweep needs --workdir, a folder for its trials, unless it has --list.")
     job_flags.check(arguments)
 
-    def here(trial: "Trial", workdir: "Workdir") -> None:
+    def here(trial: "Trial", workdir: "Workdir", pause_at: int) -> None:
         with job_flags.joined(arguments):
-            train_trial(trial, workdir, arguments.trust_code)
+            train_trial(trial, workdir, arguments.trust_code, pause_at)
 
-    with contextlib.nullcontext() if is_one_trial else Children() as children:
-        run_trial = (lambda trial, _: _in_a_child(children, arguments, trial)) if children else here
+    # A process can join a job only once, and halving comes back to a trial.
+    is_one_trial = len(arguments.trial or ()) == 1 and not sweep_settings(config).halving
+    with contextlib.nullcontext() if is_one_trial else Children() as children, contextlib.ExitStack() as stack:
+        run_trial = stack.enter_context(contextlib.closing(_Worker(children, arguments))) if children else here
         results = run_trials(config, arguments.workdir, arguments.trial, arguments.trust_code, run_trial)
     if not arguments.process_id:
         print(f"Finished {len(results)} of {len(trials)} trials in {arguments.workdir}. `compare` shows them.")
+    return None
 
 
-def _in_a_child(children: "Children", arguments: SimpleNamespace, trial: "Trial") -> None:
-    """Each trial has a port of its own, so that a host that is a trial ahead waits for the others."""
-    from transformer.config.loading import config_flags
-    from transformer.experiments.children import STOPPED, status_of
+def _serve(config: Any, arguments: SimpleNamespace) -> None:
+    """Answers each trial with a line on standard output, which a researcher's `print` must therefore not reach."""
+    from transformer.config.trials import expand
+    from transformer.experiments.sweeping import train_trial
+    from transformer.runs.sweep_folder import SweepFolder
+    from transformer.training import programs
 
-    command = ["sweep", f"--workdir={arguments.workdir}", f"--trial={trial.name}"]
-    command += config_flags(arguments.config, arguments.overrides, arguments.trust_code)
-    command += ["--distributed"] * arguments.distributed
-    if arguments.coordinator_address:
-        host, _, port = arguments.coordinator_address.rpartition(":")
-        command += [f"--coordinator_address={host}:{int(port) + trial.number}"]
-        command += [f"--num_processes={arguments.num_processes}", f"--process_id={arguments.process_id}"]
-    environment = {"JAX_COORDINATOR_PORT": str(int(os.environ.get("JAX_COORDINATOR_PORT", _FIRST_PORT)) + trial.number)}
-    status = 0 if children.stop_signal else status_of(children.start(command, environment, stdout=subprocess.DEVNULL))
-    if children.stop_signal or status in STOPPED:
-        raise Stopped(children.stop_signal or status - 128, "The same command goes on with the sweep.")
-    if status:
-        raise RunError(f"its process ended with status {status}.")
+    answers, folder = os.dup(1), SweepFolder(arguments.workdir)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    trials = expand(config, folder.path)
+    with job_flags.joined(arguments), programs.sharing():
+        for line in sys.stdin:
+            number, pause_at = map(int, line.split())
+            train_trial(trials[number], folder.workdir(trials[number]), arguments.trust_code, pause_at)
+            os.write(answers, b"\n")
+
+
+class _Worker:
+    """A child process that runs one trial after another. If a trial takes it down, the next trial gets a new one."""
+
+    def __init__(self, children: "Children", arguments: SimpleNamespace) -> None:
+        self._children, self._arguments = children, arguments
+        self._process: Any = None
+
+    def __call__(self, trial: "Trial", workdir: "Workdir", pause_at: int) -> None:
+        from transformer.experiments.children import STOPPED
+
+        children, is_done = self._children, False
+        if not children.stop_signal:
+            self._process = self._process or self._start(trial)
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(f"{trial.number} {pause_at}\n".encode())
+            is_done = bool(self._process.stdout.readline())
+        is_job = self._arguments.distributed or self._arguments.coordinator_address
+        status = self.close() if is_job or not is_done else 0
+        if children.stop_signal or status in STOPPED:
+            raise Stopped(children.stop_signal or status - 128, "The same command goes on with the sweep.")
+        if status or not is_done:
+            raise RunError(f"its process ended with status {status}.")
+
+    def close(self) -> int:
+        from transformer.experiments.children import status_of
+
+        process, self._process = self._process, None
+        if process:
+            process.communicate()
+        return status_of(process) if process else 0
+
+    def _start(self, trial: "Trial") -> Any:
+        """In a job each trial has a process and a port, so that a host that is a trial ahead waits for the others."""
+        from transformer.config.loading import config_flags
+
+        arguments = self._arguments
+        command = ["sweep", f"--workdir={arguments.workdir}", "--trial=-"]
+        command += config_flags(arguments.config, arguments.overrides, arguments.trust_code)
+        command += ["--distributed"] * arguments.distributed
+        if arguments.coordinator_address:
+            host, _, port = arguments.coordinator_address.rpartition(":")
+            command += [f"--coordinator_address={host}:{int(port) + trial.number}"]
+            command += [f"--num_processes={arguments.num_processes}", f"--process_id={arguments.process_id}"]
+        port = str(int(os.environ.get("JAX_COORDINATOR_PORT", _FIRST_PORT)) + trial.number)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        return self._children.start(command, {"JAX_COORDINATOR_PORT": port}, **pipes)

@@ -200,6 +200,8 @@ def _check_together(config: Config) -> None:
         )
     if not train.steps and not train.init_from:
         raise UserError("train.steps=0 only scores the weights of another run. Raise it, or set train.init_from.")
+    if config.model.base_width and config.optimizer.name not in ("adam", "muon"):
+        raise UserError("model.parametrization=mup knows how to scale only optimizer.name=adam and muon. Choose one.")
     if train.patience and not data.valid:
         raise UserError("train.patience needs a validation set. Set data.valid, or set train.patience=0.")
     if config.decode.checkpoint == "ema" and not config.optimizer.ema_decay:

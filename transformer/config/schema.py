@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from transformer.config import fields
 from transformer.config.fields import Choice, Inherited, Must, Resumable, Runtime, Tunable, listed
-from transformer.config.metrics import ONE_METRIC, USUAL, metric_names
+from transformer.config.metrics import OF_THE_LOSS, ONE_METRIC, USUAL, metric_names
 from transformer.errors import UserError
 from transformer.plugins import is_plugin
 
@@ -24,7 +24,6 @@ NonNegative = Annotated[float, Must("0 or more", lambda x: x >= 0)]
 Fraction = Annotated[float, Must("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Share = Annotated[float, Must("from 0 to 1", lambda x: 0 <= x <= 1)]
-Metric = Annotated[str, ONE_METRIC]
 Directions = Annotated[
     str,
     Must(
@@ -121,6 +120,9 @@ class ModelConfig:
     scale_output: bool = False
     output_bias: bool = False
     logit_cap: NonNegative = 0.0
+    parametrization: Literal["standard", "mup"] = "standard"
+    base_width: Count = 0
+    base_heads: Count = 0
     lora_rank: Tunable[Count] = 0
     lora_alpha: Tunable[NonNegative] = 0.0
     lora_maps: Tunable[LoraMaps] = ""
@@ -153,6 +155,13 @@ class ModelConfig:
     def _check(self) -> None:
         if not self.has_encoder and not self.has_decoder:
             raise UserError("model.num_encoder_layers and model.num_decoder_layers are both 0. Raise one.")
+        if (self.parametrization == "mup") != bool(self.base_width) or (self.base_heads and not self.base_width):
+            raise UserError(
+                "model.parametrization=mup needs model.base_width, the d_model at which the settings were tuned, and "
+                "nothing else reads it or model.base_heads. Set the first two together."
+            )
+        if self.base_width and self.attention in ("plain", "dot"):
+            raise UserError("model.parametrization=mup scales the attention's scores. Set model.attention=scaled_dot.")
         if self.experts and self.experts_per_token > self.experts:
             raise UserError(f"model.experts_per_token is more than model.experts={self.experts}. Lower it.")
         if self.experts and self.activation_dropout:
@@ -226,6 +235,26 @@ class ModelConfig:
     @property
     def has_rotary(self) -> bool:
         return self.positions == "rotary" and self._is_among(self.rotary_layers)
+
+    @property
+    def widening(self) -> float:
+        """How many times wider than its base the model is, under muP (Yang et al. 2022). Otherwise 1."""
+        return self.d_model / (self.base_width or self.d_model)
+
+    @property
+    def input_scale(self) -> float:
+        return math.sqrt(self.d_model if self.scale_embeddings else self.widening)
+
+    @property
+    def output_scale(self) -> float:
+        """muP divides logits by the widening. The table's entries, which start at 1/√d_model, do half of that."""
+        return ((self.base_width or self.d_model) if self.scale_output else 1) ** -0.5 * self.widening**-0.5
+
+    @property
+    def score_scale(self) -> float:
+        """1/√d_k, which under muP falls as 1/d_k from the base's value."""
+        deepening = self.widening * (self.base_heads or self.num_heads) / self.num_heads
+        return 1.0 if self.attention == "dot" else self.attention_scale or (self.d_k * deepening) ** -0.5
 
     @property
     def lora_scale(self) -> float:
@@ -342,6 +371,7 @@ class DataConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: Resumable[Count]
+    flops: Resumable[NonNegative] = 0.0
     batch_tokens: Positive
     microbatches: Runtime[Positive] = 1
     remat: Runtime[Literal[False, "dots", True]] = False
@@ -363,6 +393,7 @@ class TrainConfig:
     evals_per_bleu: Resumable[Positive] = 1
     checkpoint_every: Resumable[Positive]
     profile_steps: Runtime[Count] = 0
+    diagnostics: Runtime[bool] = False
     patience: Resumable[Count] = 0
     init_from: str = ""
     # These two hold while the frozen weights are a published model's, so only an import hands them on.
@@ -453,7 +484,8 @@ class SweepConfig:
 
     seeds: tuple[Seed, ...] = ()
     test: bool = False
-    metric: Metric = "bleu"
+    metric: Annotated[str, Choice((*OF_THE_LOSS, *ONE_METRIC.names))] = "bleu"
+    halving: tuple[Positive, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

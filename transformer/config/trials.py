@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import math
 import os
+import random
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -65,6 +66,27 @@ def grid(*axes: Mapping[str, Sequence[Any]] | list[Change]) -> list[Change]:
     ]
 
 
+def random_search(count: int, values: Mapping[str, Any], seed: int = 0) -> list[Change]:
+    """A key takes one of a list's values, or a number between a tuple's two, evenly on a logarithmic scale.
+
+    A larger `count` keeps the earlier trials.
+    """
+    _require_few(count)
+    rng = random.Random(seed)
+
+    def draw(key: str, given: Any) -> Any:
+        if isinstance(given, list) and given:
+            return given[int(rng.random() * len(given))]
+        is_range = isinstance(given, tuple) and len(given) == 2 and all(isinstance(end, int | float) for end in given)
+        if not is_range or not 0 < given[0] < given[1]:
+            raise UserError(f"A random search needs a list for {key}, or a tuple (low, high) above 0, not {given!r}.")
+        value = given[0] * (given[1] / given[0]) ** rng.random()
+        return round(value) if all(isinstance(end, int) for end in given) else float(f"{value:.3g}")
+
+    drawn = (zipped({key: [draw(key, given)] for key, given in values.items()}) for _ in range(count))
+    return list({change.name: change for (change,) in drawn}.values())
+
+
 class Trial(NamedTuple):
     """One run of a sweep."""
 
@@ -93,7 +115,9 @@ def expand(config: ConfigDict, folder: str | os.PathLike[str] = ".") -> list[Tri
     """Every trial with each seed, for a sweep in `folder`. All have the first seed before any has the second."""
     settings, changes = sweep_settings(config), config.get("sweep", {}).get("trials") or []
     if not isinstance(changes, Sequence) or not all(isinstance(change, Change) for change in changes):
-        raise UserError("sweep.trials must be made of transformer.trial, grid and zipped, joined with +.")
+        raise UserError(
+            "sweep.trials must be made of transformer.trial, grid, zipped and random_search, joined with +."
+        )
     if not changes and not settings.seeds:
         raise UserError("This config has no sweep. Set sweep.trials in its file, or --config.sweep.seeds=0,1,2.")
     _require_few(len(changes) * max(len(settings.seeds), 1))

@@ -11,7 +11,6 @@ from scipy import stats
 from transformer.evaluation.references import References
 from transformer.evaluation.scorers import OfSentences, Scorer
 
-LEVEL = 0.05
 _RESAMPLES, _SEED = 1000, 12345
 
 
@@ -63,3 +62,10 @@ def seed_p(scores: Sequence[float], baseline: Sequence[float], groups: Sequence[
     difference = abs(statistics.mean(scores) - statistics.mean(baseline))
     error = math.sqrt(variance * (1 / len(scores) + 1 / len(baseline)))
     return float(2 * stats.t.sf(difference / error, freedom)) if error else float(not difference)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's (1979) correction: each is raised so that it counts at the usual level among so many tests."""
+    order = np.argsort(p_values)
+    raised = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return np.minimum(raised, 1)[np.argsort(order)].tolist()

@@ -8,6 +8,7 @@ from transformer.config.schema import Config
 from transformer.experiments import proposals
 from transformer.experiments.chips import Target, find_target
 from transformer.experiments.collectives import read_traffic
+from transformer.model.state import count_parameters
 from transformer.runs.run_config import given_tokenizer
 from transformer.sharding.devices import peak_flops
 from transformer.sharding.mesh import abstract_mesh, make_mesh, mesh_shape
@@ -34,7 +35,7 @@ def plan(config: Config, topology: str | None = None) -> Report:
         report |= {"fits": None, "memory_per_device": None}
     proposal = _propose(step, target, step_flops, report) if target.link or report["fits"] is False else None
     return {
-        "parameters": sum(array.size for array in (state.trained | state.frozen).values()),
+        **count_parameters({name: array.shape for name, array in (state.trained | state.frozen).items()}),
         "trained_parameters": sum(array.size for array in state.trained.values()),
         "flops_per_step": step_flops,
         **report,

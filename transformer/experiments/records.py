@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from transformer import storage
+from transformer.config.metrics import OF_THE_LOSS
 from transformer.config.schema import Config
 from transformer.console import log
 from transformer.corpora.languages import means
@@ -36,9 +37,10 @@ class Record:
     metric: str = "bleu"  # The one that its sweep or its checkpoints go by.
     vocabulary: str = ""
     data: dict[str, str] = dataclasses.field(default_factory=dict)  # A hash of each split.
-    parameters: int | None = None
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # Of its parameters.
     logged: list[dict[str, float]] = dataclasses.field(default_factory=list)
     is_finished: bool = True
+    has_diverged: bool = False
     why_stale: str = ""
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
     subsets: dict[str, dict[str, Any]] = dataclasses.field(
@@ -66,6 +68,10 @@ class Record:
         return int(step) * self.config.padded_tokens if self.config else 0
 
     @property
+    def flops(self) -> float | None:
+        return self.logged[-1].get("flops") if self.logged else None
+
+    @property
     def minutes(self) -> float:
         """Spent on training steps, by the logged speeds. A line's tokens stand for those of the steps before it."""
         before = [0, *(line["step"] for line in self.logged)]
@@ -79,15 +85,20 @@ class Record:
 
     def against(self, references: References) -> "Record":
         """With other references than it was scored against, so that only its perplexity stands."""
-        if not self.outputs or self.outputs.references.streams == references.streams:
+        if not self.outputs:
             return self
+        if self.outputs.references.streams == references.streams:
+            own = dataclasses.replace(
+                self.outputs.references, sources=self.outputs.references.sources or references.sources
+            )
+            return dataclasses.replace(self, outputs=Outputs(self.outputs.translations, own))
         if len(self.outputs.translations) != len(references.first):
             raise UserError(
                 f"{self.path} translated {len(self.outputs.translations):,} sentences, but --reference has "
                 f"{len(references.first):,}. Choose its text with --split and --set."
             )
-        references = dataclasses.replace(references, sources=self.outputs.references.sources)
-        scores = {"perplexity": self.scores["perplexity"]}
+        references = dataclasses.replace(references, sources=self.outputs.references.sources or references.sources)
+        scores = {key: self.scores[key] for key in OF_THE_LOSS if key in self.scores}
         return dataclasses.replace(self, scores=scores, outputs=Outputs(self.outputs.translations, references))
 
 
@@ -148,6 +159,7 @@ def _runs_in(path: epath.Path) -> Iterator[tuple[Workdir, dict[str, Any]]]:
 def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -> Record:
     config, vocabulary, starts = run.read_config(), run.read_tokenizer(), run.read_provenance()
     results = storage.read_json(run.results_file) if run.results_file.exists() else {}
+    results = {"diverged": True} if results.get("diverged") else results  # Its scores would only swamp the others.
     headline = results.get(split, {})
     subsets = dict(subsets_of(headline))
     first_set = next(iter(headline.get("sets", {})), "")
@@ -155,17 +167,19 @@ def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -
     scores = {} if subset is None else subsets.get(subset, headline)
     stem = ".".join(filter(None, (split, subset or first_set)))
     language = scores.get("language", config.data.target_language)
+    usual = "bleu" if config.train.best_by == "loss" else config.train.best_by
     return Record(
         path=run.path,
         name=entry["name"],
         published=entry.get("published", {}),
-        metric=entry.get("metric", "bleu" if config.train.best_by == "loss" else config.train.best_by),
+        metric=entry.get("metric", usual) if config.translates or entry.get("metric") in OF_THE_LOSS else "loss",
         config=config,
         vocabulary=vocabulary.sha256,
         data=starts[-1]["data"] if starts else {},
-        parameters=Checkpoints(run, config, vocabulary).count_parameters(),
+        counts=Checkpoints(run, config, vocabulary).count_parameters(),
         logged=read_metrics(run),
         is_finished=bool(results),
+        has_diverged="diverged" in results,
         why_stale=why_stale(run),
         scores=scores,
         subsets=subsets,

@@ -2,11 +2,12 @@
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformer.evaluation.metrics import scorer_of
-from transformer.evaluation.significance import LEVEL, bootstrap, seed_p
+from transformer.config.metrics import LEVEL
+from transformer.evaluation.scorers import Scorer
+from transformer.evaluation.significance import bootstrap, holm, seed_p
 from transformer.experiments.records import Groups, Record
 
 
@@ -16,9 +17,25 @@ class Significance:
     baseline: str
     metric: str
     split: str
-    may_score: bool
+    scorer: Callable[[str], Scorer] | None  # For a language, if the metric can be computed from translations.
 
-    def row(self, name: str, keys: list[str]) -> dict[str, Any]:
+    def rows(self, keys: list[str]) -> list[dict[str, Any]]:
+        """`p_corrected` is the larger of a row's two, corrected for the number of rows that are tested."""
+        rows = [self._row(name, keys) | {"p_corrected": None} for name in self.groups]
+        tested = [row for row in rows if row["exceeds"] is not None]
+        largest = [max(row["p_test_set"] or 0, row["p_seeds"] or 0) for row in tested]
+        for row, p in zip(tested, holm(largest), strict=True):
+            row["p_corrected"] = p
+        return rows
+
+    def signature(self) -> str | None:
+        outputs = next((run.outputs for run in self.groups[self.baseline] if run.outputs), None)
+        if not (self.scorer and outputs):
+            return None
+        describe = getattr(self.scorer(outputs.references.language), "signature", None)
+        return describe and describe(outputs.references)
+
+    def _row(self, name: str, keys: list[str]) -> dict[str, Any]:
         runs, first, metric = self.groups[name], self.groups[name][0], self.metric
         rivals = [] if name == self.baseline else [run for run in self.groups[self.baseline] if metric in run.scores]
         each = [self._of_run(run, rivals) for run in runs]
@@ -26,7 +43,8 @@ class Significance:
         row = {
             "name": name,
             "settings": {key: first.settings.get(key) for key in keys},
-            "parameters": first.parameters,
+            **(dict.fromkeys(("parameters", "non_embedding_parameters")) | first.counts),
+            "diverged": sum(run.has_diverged for run in runs),
             "seeds": sum(bool(run.scores) for run in runs),
             "perplexity": statistics.mean(perplexities) if perplexities else None,
             "perplexity_sd": statistics.stdev(perplexities) if len(perplexities) > 1 else None,
@@ -36,6 +54,7 @@ class Significance:
         }
         behind_the_score = [run for run in each if run["score"] is not None] or each
         cost = {key: statistics.mean(run[key] for run in behind_the_score) for key in ("slots", "minutes")}
+        cost["flops"] = statistics.mean(known) if (known := _known(behind_the_score, "flops")) else None
         of_subsets = [{subset: one.get(metric) for subset, one in run.subsets.items()} for run in runs]
         sets = {
             subset: statistics.mean(found)
@@ -51,14 +70,14 @@ class Significance:
         metric, interval, p = self.metric, None, None
         comparable = (rival for rival in rivals if metric in run.scores and rival.has_the_text_of(run, self.split))
         rival = min(comparable, key=lambda rival: rival.seed != run.seed, default=None)
-        if run.outputs and self.may_score:
+        if run.outputs and self.scorer:
             theirs = rival.outputs.translations if rival and rival.outputs else None
-            interval, p = bootstrap(scorer_of(metric, run.outputs.references.language), *run.outputs, theirs)
+            interval, p = bootstrap(self.scorer(run.outputs.references.language), *run.outputs, theirs)
         difference = run.scores[metric] - rival.scores[metric] if rival else None
         scores = {"perplexity": run.scores.get("perplexity"), "score": run.scores.get(metric)}
         tests = {"interval": interval, "difference": difference, "p_test_set": p}
         cost = {"slots": run.padded_tokens(run.logged[-1]["step"] if run.logged else 0), "minutes": run.minutes}
-        return {"workdir": str(run.path), "seed": run.seed} | scores | tests | cost
+        return {"workdir": str(run.path), "seed": run.seed} | scores | tests | cost | {"flops": run.flops}
 
     def _against(self, each: list[dict[str, Any]], rivals: list[Record]) -> dict[str, Any]:
         """The test set's p is the largest of the runs', so a difference counts only if every seed shows it."""

@@ -52,7 +52,7 @@ def _status(run: Workdir) -> dict[str, Any]:
         config = run.read_config() if run.config_file.exists() else None
         row |= _state(run, config)
         if config:
-            row |= _progress(config, read_metrics(run), row["state"] == "finished")
+            row |= _progress(config, read_metrics(run), row["state"] in ("finished", "diverged"))
     except (UserError, OSError) as error:  # One damaged run must not hide the others.
         row |= {"state": "failed", "detail": str(error)}
     return row
@@ -65,8 +65,12 @@ def _state(run: Workdir, config: Config | None) -> dict[str, str]:
         return {"state": "running"}
     if reason := why_stale(run):
         return {"state": "stale", "detail": f"{reason}."}
+    if run.has_diverged:
+        return {"state": "diverged"}
     if run.results_file.exists() or (config and config.has_only_weights):
         return {"state": "finished"}
+    if state == "finished":
+        return {"state": "stopped", "detail": "Paused by sweep.halving."}
     if state == "killed":
         return {"state": "stopped", "detail": "Killed. The same command resumes it."}
     if state == "failed":

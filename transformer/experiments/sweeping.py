@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +14,12 @@ from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
 from transformer.data.splits import Splits
-from transformer.errors import RunError, UserError
+from transformer.errors import Diverged, RunError, UserError
+from transformer.experiments import halving
 from transformer.runs import resume
 from transformer.runs.checkpoints import finished_steps
 from transformer.runs.lineage import record_parents, why_stale
+from transformer.runs.metrics import flops_so_far
 from transformer.runs.run_config import settle
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
@@ -40,23 +41,18 @@ def sweep(
 
     If some fail, the others still run, and then `RunError` names them.
     """
-    import jax
+    from transformer.training import programs
 
-    def in_this_process(trial: Trial, run: Workdir) -> None:
-        try:
-            with processes.failing_together():
-                train_trial(trial, run, trust_code)
-        finally:
-            jax.clear_caches()  # The next trial is another program, and needs the memory.
-            gc.collect()
+    def in_this_process(trial: Trial, run: Workdir, pause_at: int) -> None:
+        with processes.failing_together():
+            train_trial(trial, run, trust_code, pause_at)
 
-    return run_trials(config, workdir, trials, trust_code, in_this_process)
+    with programs.sharing():
+        return run_trials(config, workdir, trials, trust_code, in_this_process)
 
 
-def train_trial(trial: Trial, run: Workdir, trust_code: bool) -> None:
+def train_trial(trial: Trial, run: Workdir, trust_code: bool, pause_at: int) -> None:
     """A stale trial starts again, so that a sweep ends as it would have in a new folder."""
-    from transformer.training.run import train
-
     if processes.is_leader():
         if reason := why_stale(run):
             place = SweepFolder(run.path.parent).set_aside(run)
@@ -64,7 +60,20 @@ def train_trial(trial: Trial, run: Workdir, trust_code: bool) -> None:
         if not finished_steps(run) and (trial.needs or run.parents_file.exists()):
             record_parents(run, _parents(trial))
     processes.wait_for_all()
-    train(trial.config, run.path, trust_code=trust_code)
+    train_to_a_result(trial.config, run, trust_code, pause_at)
+
+
+def train_to_a_result(config: ConfigDict, run: Workdir, trust_code: bool, pause_at: int = 0) -> None:
+    """Diverging is a result too."""
+    from transformer.training.run import train_until
+
+    try:
+        train_until(pause_at, config, run.path, trust_code)
+    except Diverged as error:
+        log.info(f"{run} has diverged at step {error.step:,}.")
+        if processes.is_leader():
+            storage.write_json(run.results_file, {"step": error.step, "flops": flops_so_far(run), "diverged": True})
+        processes.wait_for_all()
 
 
 def run_trials(
@@ -72,7 +81,7 @@ def run_trials(
     workdir: Location,
     wanted: Sequence[str | int] | None,
     trust_code: bool,
-    run_trial: Callable[[Trial, Workdir], None],
+    run_trial: Callable[[Trial, Workdir, int], None],
 ) -> dict[str, dict[str, Any]]:
     """Touches no device, so that `run_trial` may start a process that takes them all."""
     if not isinstance(config, ConfigDict):
@@ -80,6 +89,7 @@ def run_trials(
     folder = SweepFolder(workdir)
     every_trial = expand(config, folder.path)
     folder.require_ours()
+    halving.require_validated(every_trial, rungs := sweep_settings(config).halving)
     trials = choose(every_trial, wanted)
     pending = _pending(trials, folder, trust_code)  # Before any trial starts, so that all hosts of a job agree.
     folder.write_index(every_trial, sweep_settings(config).metric)
@@ -89,20 +99,33 @@ def run_trials(
     if len(pending) < len(trials):
         log.info(f"{len(trials) - len(pending)} of {len(trials)} trials have finished already.")
 
-    failed = []
-    for trial in pending:
-        if len(trials) > 1:
-            log.info(f"Trial {trial.number}, {trial.name}")
-        try:
-            _require_needs(trial)
-            run_trial(trial, folder.workdir(trial))
-        except Exception as error:  # A researcher's module may raise anything.
-            if len(trials) == 1:
-                raise
-            log.warning(f"The trial {trial.name} failed: {error}", exc_info=not isinstance(error, UserError | RunError))
-            failed.append(trial.name)
-    if failed:
-        raise RunError(f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them.")
+    def run_each(chosen: list[Trial], pause_at: int) -> None:
+        failed = []
+        for trial in chosen:
+            if len(trials) > 1:
+                log.info(f"Trial {trial.number}, {trial.name}")
+            try:
+                _require_needs(trial)
+                run_trial(trial, folder.workdir(trial), pause_at)
+            except Exception as error:  # A researcher's module may raise anything.
+                if len(trials) == 1:
+                    raise
+                is_ours = isinstance(error, UserError | RunError)
+                log.warning(f"The trial {trial.name} failed: {error}", exc_info=not is_ours)
+                failed.append(trial.name)
+        if failed:
+            raise RunError(
+                f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them."
+            )
+
+    alive = every_trial
+    for step in rungs:
+        run_each([one for one in pending if halving.score_at(step, one, folder) is None], step)
+        alive = halving.better_half(step, alive, folder) or []
+        numbers = {one.number for one in alive if not folder.workdir(one).has_diverged}
+        if not (pending := [one for one in pending if one.number in numbers]):
+            break
+    run_each(pending, 0)
     files = {trial.name: folder.workdir(trial).results_file for trial in trials}
     return {name: storage.read_json(file) for name, file in files.items() if file.exists()}
 
@@ -141,6 +164,8 @@ def _require_needs(trial: Trial) -> None:
     for name, workdir in trial.needs.items():
         if not Workdir(workdir).results_file.exists():
             raise UserError(f"It needs the trial {name}, which has not finished. Run that first.")
+        if Workdir(workdir).has_diverged:
+            raise UserError(f"It needs the trial {name}, which has diverged.")
         if why_stale(Workdir(workdir)):
             raise UserError(f"It needs the trial {name}, which is stale. Run that first.")
 
@@ -162,4 +187,6 @@ def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, st
     resume.require_same_data(saved, known[key], workdir)
     lacks_test = config.train.score_test and config.data.test and "test" not in storage.read_json(workdir.results_file)
     has_same_test = all(start["data"] == known[key] for start in workdir.read_provenance()[-1:])
-    return resume.meaning(saved) == resume.meaning(config) and has_same_test and not lacks_test
+    return (
+        resume.meaning(saved) == resume.meaning(config) and has_same_test and (workdir.has_diverged or not lacks_test)
+    )

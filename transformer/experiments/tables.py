@@ -5,20 +5,21 @@ import html
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from transformer.config.metrics import TITLES, is_better_low
+from transformer.config.metrics import LEVEL, OF_THE_LOSS, TITLES, is_better_low
 from transformer.errors import UserError, suggest
 
 BY_SUFFIX = {"txt": "text", "md": "markdown", "tex": "latex", "csv": "csv", "json": "json", "html": "html"}
 
 Cells = list[list[str]]  # The first row is the header.
+Columns = dict[str, list[str]]
 
 _MOST_KEY_COLUMNS = 4
 _MOST_CHANGES_IN_A_CELL = 8  # More go below the table, or they would push the scores out of sight.
-_OWN_TITLES = ("run", "n", "sd", "parameters", "tokens", "minutes", "perplexity", "difference")
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+_OWN_TITLES = ("run", "n", "sd", "parameters", "tokens", "minutes", "perplexity", "difference", "state", "loss")
+_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -29,21 +30,105 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",  # After a row's end, these two would be read as its options.
     "*": "{*}",
 }
+_LATEX = str.maketrans(_ESCAPES)
 
 
-def render(comparison: dict[str, Any], format: str) -> str:
-    if format == "json":
-        return json.dumps(comparison, ensure_ascii=False)
-    if format == "csv":
-        return _csv(comparison)
+def render(comparison: dict[str, Any], format: str, columns: Sequence[str], names: Mapping[str, str]) -> str:
     layouts = {"text": _text, "markdown": _markdown, "latex": _latex, "html": _html}
-    if format not in layouts:
-        raise UserError(f"There is no format {format!r}. {suggest(format, BY_SUFFIX.values())}")
-    return layouts[format](*_for_reading(comparison))
+    if format not in (known := (*layouts, "paper", "csv", "json")):
+        raise UserError(f"There is no format {format!r}. {suggest(format, known)}")
+    comparison = _renamed(comparison, names)
+    if format in ("json", "csv"):
+        if columns:
+            raise UserError(f"--format={format} has every column. Leave out --columns.")
+        return _csv(comparison) if format == "csv" else json.dumps(comparison, ensure_ascii=False)
+    every, notes = _of_scaling(comparison) if comparison["scaling"] else _for_reading(comparison)
+    for title in (title for title in columns if title.casefold() not in map(str.casefold, every)):
+        raise UserError(f"This table has no column {title!r}. {suggest(title, every)}")
+    by_title = {title.casefold(): title for title in every}
+    chosen = [next(iter(every)), *(by_title[title.casefold()] for title in columns)]
+    if format == "paper" and not comparison["scaling"]:
+        return _paper(comparison, {title: every[title] for title in chosen})
+    every = {title: every[title] for title in chosen} if columns else every
+    return layouts.get(format, _latex)(_cells(every), list(map(_one_line, notes)))
 
 
-def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
-    """The cells and the notes below them. A column with nothing in it is left out."""
+def _renamed(comparison: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    shown = "scaling" if comparison["scaling"] else "rows"
+    known = [row["name"] for row in comparison[shown]]
+    for name in (name for name in names if name not in known):
+        raise UserError(f"There is no row {name!r} to rename. {suggest(name, known)}")
+    rows = [row | {"name": names.get(row["name"], row["name"])} for row in comparison[shown]]
+    return comparison | {shown: rows, "baseline": names.get(comparison["baseline"], comparison["baseline"])}
+
+
+def _cells(columns: Columns) -> Cells:
+    return [list(map(_one_line, row)) for row in (columns, *zip(*columns.values(), strict=True))]
+
+
+def _number(metric: str) -> str:
+    """A researcher's may be of any scale."""
+    return "{:.2f}" if metric in (*TITLES, "perplexity") else "{:.4f}" if metric in OF_THE_LOSS else "{:.4g}"
+
+
+def _flops(count: float | None) -> str:
+    return f"{count:.2e}".replace("e+", "e") if count else ""
+
+
+def _of_scaling(comparison: dict[str, Any]) -> tuple[Columns, list[str]]:
+    series = comparison["scaling"]
+
+    def shown(template: str, key: str) -> list[str]:
+        return ["" if one[key] is None else template.format(one[key]) for one in series]
+
+    columns = {
+        "variant": shown("{}", "name"),
+        "budgets": [str(len(one["points"])) for one in series],
+        "exponent": shown("{:.3f}", "exponent"),
+        "multiplier": shown("{:.2f}", "multiplier"),
+        "95% interval": ["", *shown("{0[0]:.2f} to {0[1]:.2f}", "multiplier_interval")[1:]],
+        f"at {comparison['metric']}": shown("{:.3f}", "at_loss"),
+        "prediction error": shown("{:+.2%}", "prediction_error"),
+    }
+    notes = [f"A multiplier is how many times as much compute {series[0]['name']} needs for the same loss."]
+    notes += ["The prediction is of the largest budget's loss, from a fit without it."] * any(
+        columns["prediction error"]
+    )
+    return {title: cells for title, cells in columns.items() if any(cells)}, notes
+
+
+def _paper(comparison: dict[str, Any], chosen: Columns) -> str:
+    """LaTeX with the chosen columns, and then every metric."""
+    rows = comparison["rows"]
+    cells = [[text.translate(_LATEX) for text in row] for row in _cells(chosen)]
+    cells[0][0], notes = "Model", []
+    for metric, signature in comparison["metrics"].items():
+        number, each = _number(metric), [row["metrics"][metric] for row in rows]
+        scores = [one["score"] for one in each if one["score"] is not None]
+        best = number.format((min if is_better_low(metric) else max)(scores, default=0))
+        title = _one_line(TITLES.get(metric, metric))
+        cells[0].append(title.translate(_LATEX) + r" $\downarrow$" * is_better_low(metric))
+        notes += [f"{title}: {signature}"] * bool(signature)
+        for line, row, one in zip(cells[1:], rows, each, strict=True):
+            if one["score"] is None:
+                line.append("diverged" if row["diverged"] else "--")
+                continue
+            text = number.format(one["score"])
+            text = rf"\textbf{{{text}}}" if text == best else text
+            text += rf"\,{{\scriptsize$\pm${number.format(one['score_sd'])}}}" if one["score_sd"] is not None else ""
+            is_significant = one["p_corrected"] is not None and one["p_corrected"] < LEVEL
+            line.append(text + r"\rlap{$^\dagger$}" * is_significant)
+    caption = (
+        f"The best is in bold, and a dagger marks a difference from {comparison['baseline']} at p < {LEVEL}, "
+        "with Holm's correction for the number of rows."
+    )
+    notes += ["After a mean over seeds comes their standard deviation."] * any(row["seeds"] > 1 for row in rows)
+    layout = [*_numeric(_cells(chosen)), *[True] * len(comparison["metrics"])]
+    return _tabular(_aligned(cells), layout, list(map(_one_line, [caption, *notes])))
+
+
+def _for_reading(comparison: dict[str, Any]) -> tuple[Columns, list[str]]:
+    """The columns and the notes below them. A column with nothing in it is left out."""
     rows, metric = comparison["rows"], TITLES.get(comparison["metric"], comparison["metric"])
     baseline = next(row for row in rows if row["name"] == comparison["baseline"])
     keys = _short_keys(list(baseline["settings"]))
@@ -71,17 +156,23 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
             is_long = len(changed) > _MOST_CHANGES_IN_A_CELL
             columns["changes"].append(f"{len(changed)} keys" if is_long else _assignments(changed))
             notes += [f"{row['name']} has {_assignments(changed)}."] * is_long
-    number = "{:.2f}" if comparison["metric"] in TITLES else "{:.4g}"  # A researcher's may be of any scale.
+    number = _number(comparison["metric"])
     columns |= {
         "parameters": shown("{:,}", "parameters"),
+        "non-embedding": shown("{:,}", "non_embedding_parameters"),
         "tokens": [f"{row['slots'] / 1e6:,.1f}M" * bool(row["slots"]) for row in rows],
+        "FLOPs": [_flops(row["flops"]) for row in rows],
         "minutes": [f"{row['minutes']:,.0f}" * bool(row["slots"]) for row in rows],
         "n": shown("{}", "seeds") if any(row["seeds"] > 1 for row in rows) else [],
+        "state": [
+            f"{row['diverged']} diverged" if row["seeds"] and row["diverged"] else "diverged" * bool(row["diverged"])
+            for row in rows
+        ],
         "perplexity": shown("{:.2f}", "perplexity"),
         "published ppl": shown("{:.2f}", "published_perplexity"),
         metric: list(map("".join, zip(shown(number, "score"), shown(f" ± {number}", "interval"), strict=True))),
         "published BLEU": shown("{:.1f}", "published_bleu"),
-        "sd": shown("{:.2f}", "score_sd"),
+        "sd": shown(number, "score_sd"),
         "difference": shown(number.replace(":", ":+"), "difference"),
         "p test set": shown("{:.3f}", "p_test_set"),
         "p seeds": shown("{:.3f}", "p_seeds"),
@@ -89,6 +180,9 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
             "" if row["exceeds"] is None else ", ".join(row["exceeds"]) or "nothing" for row in rows
         ],
     }
+    for name in list(comparison["metrics"])[1:]:
+        scores = (row["metrics"][name]["score"] for row in rows)
+        columns[TITLES.get(name, name)] = ["" if one is None else _number(name).format(one) for one in scores]
     subsets = [] if comparison["set"] else dict.fromkeys(subset for row in rows for subset in row["sets"])
     for subset in subsets:
         columns[f"{metric} {subset}"] = [
@@ -107,8 +201,7 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Cells, list[str]]:
         notes.append(
             "The noise of the seed is " + ("pooled over all rows." if is_known else "unknown: no row has two.")
         )
-    cells = [list(columns), *map(list, zip(*columns.values(), strict=True))]
-    return [list(map(_one_line, row)) for row in cells], list(map(_one_line, notes))
+    return columns, notes
 
 
 def _is_run(row: dict[str, Any]) -> bool:
@@ -143,7 +236,7 @@ def _aligned(cells: Cells, escape: Callable[[str], str] = str) -> Cells:
 
 
 def _numeric(cells: Cells) -> list[bool]:
-    return [all(re.fullmatch(r"[-+\d.,eM± ]*", cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
+    return [all(re.fullmatch(r"[-+\d.,eM%± ]*", cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
 
 
 def as_text(cells: Cells) -> str:
@@ -165,11 +258,13 @@ def _markdown(cells: Cells, notes: list[str]) -> str:
 
 
 def _latex(cells: Cells, notes: list[str]) -> str:
+    return _tabular(_aligned(cells, lambda text: text.translate(_LATEX)), _numeric(cells), notes)
+
+
+def _tabular(cells: Cells, are_numeric: list[bool], notes: list[str]) -> str:
     """It needs the booktabs package."""
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _aligned(cells, lambda text: text.translate(str.maketrans(_LATEX)))
-    )
-    layout = "".join("r" if is_numeric else "l" for is_numeric in _numeric(cells))
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    layout = "".join("r" if is_numeric else "l" for is_numeric in are_numeric)
     lines = [
         rf"\begin{{tabular}}{{{layout}}}",
         r"\toprule",
@@ -198,6 +293,7 @@ def _csv(comparison: dict[str, Any]) -> str:
 
     def flat(row: dict[str, Any]) -> dict[str, Any]:
         values = {comparison["metric"] if key == "score" else key: value for key, value in row.items() if key != "runs"}
+        values |= {name: one["score"] for name, one in values.pop("metrics").items()}
         published = {f"published_{key}": value for key, value in values.pop("published").items()}
         published |= {f"{comparison['metric']}/{subset}": value for subset, value in values.pop("sets").items()}
         values |= {"exceeds": ", ".join(row["exceeds"] or ())}
@@ -206,7 +302,16 @@ def _csv(comparison: dict[str, Any]) -> str:
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
-    rows, text = [flat(row) for row in comparison["rows"]], io.StringIO()
+    def of_variant(one: dict[str, Any]) -> dict[str, Any]:
+        ends = dict(zip(("multiplier_low", "multiplier_high"), one["multiplier_interval"] or (None, None), strict=True))
+        return {
+            key: value for key, value in one.items() if not isinstance(value, list) and key != "multiplier_interval"
+        } | ends
+
+    rows, text = (
+        list(map(of_variant, comparison["scaling"] or ())) or list(map(flat, comparison["rows"])),
+        io.StringIO(),
+    )
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: inert(value) for key, value in row.items()} for row in rows)

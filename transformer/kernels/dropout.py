@@ -14,15 +14,15 @@ _GOLDEN_RATIO = 0x9E3779B9
 
 
 def dropout(
-    x: Float[Array, "batch *rest"], rate: float, key: PRNGKeyArray, first_row: ArrayLike = 0
+    x: Float[Array, "batch *rest"], rate: ArrayLike, key: PRNGKeyArray, first_row: ArrayLike = 0
 ) -> Float[Array, "batch *rest"]:
     """Zeroes a share `rate` of x and scales up the rest. `first_row` is the place of x[0] in the global batch."""
-    first_key, second_key = jax.random.key_data(key)[-2:]
+    rate, (first_key, second_key) = jnp.asarray(rate, jnp.float32), jax.random.key_data(key)[-2:]
     rows = jnp.arange(len(x), dtype=jnp.uint32) + jnp.asarray(first_row, jnp.uint32)
     row_keys = (_mix(rows ^ first_key) + second_key).reshape(-1, *[1] * (x.ndim - 1))
     columns = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-    keep = _mix(columns * jnp.uint32(_GOLDEN_RATIO) ^ row_keys) >= jnp.uint32(int(rate * 2**32))
-    return jnp.where(keep, x * (1 / (1 - rate)), 0)
+    keep = _mix(columns * jnp.uint32(_GOLDEN_RATIO) ^ row_keys) >= (rate * 2.0**32).astype(jnp.uint32)
+    return jnp.where(keep, x * (1 / (1 - rate)).astype(x.dtype), 0)
 
 
 def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

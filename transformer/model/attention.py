@@ -100,7 +100,7 @@ class DotProductAttention(nnx.Module):
     """Equation 1, on a kernel that is tested to give the same. `dot` leaves out the division by √d_k."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.scale = 1.0 if config.attention == "dot" else config.attention_scale or config.d_k**-0.5
+        self.scale = config.score_scale
         self.cap = config.attention_cap
         self.is_plain = config.attention == "plain"
         self.dropout = Dropout(config.attention_dropout, rngs=rngs)

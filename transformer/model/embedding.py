@@ -1,7 +1,5 @@
 """Section 3.4: embeddings and softmax."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -47,8 +45,7 @@ class Embedding(nnx.Module):
     def __call__(self, sequences: Sequences, side: Side) -> Activations:
         config, positions = self.config, sequences.positions + self.config.position_offset
         x = constrain(self.untied.get(side, self.table)[...], "vocab", None)[sequences.tokens].astype(jnp.float32)
-        if config.scale_embeddings:
-            x *= math.sqrt(config.d_model)
+        x *= config.input_scale  # The paper's is √d_model.
         if config.token_dropout:  # A dropped token keeps its position, and the others are not scaled up.
             x *= self.token_dropout(jnp.ones((*x.shape[:2], 1))) > 0
 
@@ -56,7 +53,7 @@ class Embedding(nnx.Module):
         if config.positions in FIXED_POSITIONS:
             x += FIXED_POSITIONS[config.positions](positions, config.d_model)
         elif config.positions == "learned":
-            x += getattr(self, f"{side}_positions", self.positions)[...][positions]
+            x += getattr(self, f"{side}_positions", self.positions)[...][positions] * config.widening**0.5
         if config.embedding_norm:
             x = self.norms[side](x)
         # Section 5.4: dropout applies to the sum of the embeddings and the positional encodings.
@@ -64,5 +61,4 @@ class Embedding(nnx.Module):
 
     def head(self) -> Head:
         bias = None if self.output_bias is None else self.output_bias[...]
-        scale = self.config.d_model**-0.5 if self.config.scale_output else 1.0
-        return Head(self.untied.get("output", self.table)[...], bias, scale, self.config.logit_cap)
+        return Head(self.untied.get("output", self.table)[...], bias, self.config.output_scale, self.config.logit_cap)

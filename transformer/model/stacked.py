@@ -85,6 +85,8 @@ def _stack(layers: list[Any]) -> Any:
 
 
 def _unstack(stack: Any) -> Any:
+    if isinstance(stack, jax.core.Tracer):
+        return jnp.unstack(stack)
     sharding = NamedSharding(stack.sharding.mesh, PartitionSpec(*stack.sharding.spec[1:]))
     if isinstance(stack, jax.ShapeDtypeStruct):
         return [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype, sharding=sharding)] * len(stack)

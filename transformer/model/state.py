@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -172,6 +172,12 @@ class ModelDef:
             raise UserError(f"{name} has the axes {split_alike}, which mesh.tensor would all split. Keep one of them.")
         sharding = NamedSharding(mesh, fitting_partition(axes, array.shape, mesh))
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def count_parameters(shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    in_layers = sum(size for name, size in sizes.items() if not name.startswith("embedding."))
+    return {"parameters": sum(sizes.values()), "non_embedding_parameters": in_layers}
 
 
 def buffers_like(before: Arrays, model: Transformer) -> Arrays:

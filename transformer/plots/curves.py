@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.lines import Line2D
 
-from transformer.plots.figures import Picture, style_for
+from transformer.plots.figures import Picture, plain_log_ticks, style_for
 
 _DASHES = ("-", "--", ":", "-.")
+_LARGEST = 1e12
 
 
 class Curve(NamedTuple):
@@ -18,6 +20,7 @@ class Curve(NamedTuple):
     x: Sequence[float]
     y: Sequence[float]
     final: tuple[float, float] | None = None
+    has_diverged: bool = False  # The axes are then scaled to the others.
 
 
 def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic: Sequence[str] = ()) -> Picture:
@@ -30,15 +33,17 @@ def draw_curves(panels: Mapping[str, Sequence[Curve]], x_label: str, logarithmic
         for axes, (quantity, curves) in zip(
             picture.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
         ):
-            for curve in curves:
-                axes.plot(curve.x, curve.y, marker="." * (len(curve.x) < 16), linewidth=1.1, **styles[curve.label])
+            axes.set(title=quantity, xlabel=x_label, yscale="log" if quantity in logarithmic else "linear")
+            for curve in sorted(curves, key=lambda curve: curve.has_diverged):
+                if curve.has_diverged and not all(one.has_diverged for one in curves):
+                    axes.set_ylim(axes.get_ylim())
+                y = np.minimum(curve.y, _LARGEST)
+                axes.plot(curve.x, y, marker="." * (len(curve.x) < 16), linewidth=1.1, **styles[curve.label])
                 if curve.final:
                     axes.scatter(*curve.final, facecolor="none", edgecolor=styles[curve.label]["color"])
-            axes.set(title=quantity, xlabel=x_label)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
             if quantity in logarithmic:
-                axes.set_yscale("log")
-                axes.yaxis.set_major_formatter("{x:g}")
-                axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
+                plain_log_ticks(axes.yaxis)
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.25)
         # Matplotlib would hide a label that starts with an underscore.

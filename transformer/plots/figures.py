@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 import matplotlib
-from matplotlib import font_manager
+from matplotlib import font_manager, ticker
 from matplotlib.figure import Figure
 
 from transformer import storage
@@ -56,6 +56,15 @@ def style_for(texts: Iterable[str]) -> Any:
         if is_plain and (letters := missing & font_manager.get_font(font.fname).get_charmap().keys()):
             families, missing = [*families, font.name], missing - letters
     return matplotlib.rc_context(_STYLE | {"font.family": families})
+
+
+def plain_log_ticks(axis: Any) -> None:
+    """Round numbers written out, as many as fit, whether the axis spans a tenth of a decade or several."""
+    low, high = axis.get_view_interval()
+    steps = (1,) if high > 100 * low else (1, 2, 5)
+    axis.set_major_locator(ticker.MaxNLocator(5) if high < 8 * low else ticker.LogLocator(subs=steps))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def format_of(path: Location) -> str:

@@ -112,8 +112,8 @@ def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
     decoder.projection.weight = weights.get("embedding.untied.output", table)
     if config.output_bias:
         decoder.projection.bias = weights["embedding.output_bias"]
-    if config.scale_output:
-        decoder.scale_outputs = config.d_model**-0.5
+    if config.output_scale != 1:
+        decoder.scale_outputs = config.output_scale
     pieces = tokenizer.pieces(range(tokenizer.size))
     if has_encoder:
         encoder = specs.TransformerEncoderSpec(config.num_encoder_layers, **shape)
@@ -144,7 +144,9 @@ class _Filler:
 
     def stack(self, spec: Any, name: str) -> None:
         side = "source" if name == "encoder" else "target"
-        spec.scale_embeddings = self._config.scale_embeddings
+        spec.scale_embeddings = self._config.scale_embeddings or (
+            self._config.widening != 1 and self._config.input_scale
+        )
         if hasattr(spec, "position_encodings") and "embedding.positions" in self._weights:
             table = self._weights.get(f"embedding.{side}_positions", self._weights["embedding.positions"])
             unused_rows = self._config.position_offset if self._config.positions == "learned" else 0
@@ -177,9 +179,7 @@ class _Filler:
             self._norm(spec.k_norm, f"{name}.key_norm")
         if self._config.attention_cap:
             spec.attn_logit_softcapping = np.float32(self._config.attention_cap)
-        spec.queries_scale = (
-            1.0 if self._config.attention == "dot" else self._config.attention_scale or self._config.d_k**-0.5
-        )
+        spec.queries_scale = self._config.score_scale
 
     def _of_the_layer(self, spec: Any, config: ModelConfig, stack: str) -> None:
         from ctranslate2.specs import RotaryScalingType

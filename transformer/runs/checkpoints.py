@@ -5,7 +5,6 @@ Weights that never change, such as LoRA's base, lie once in the parts of `shared
 
 import contextlib
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.console import warn_once
 from transformer.errors import RunError, UserError
-from transformer.model.state import Arrays
+from transformer.model.state import Arrays, count_parameters
 from transformer.runs import migrations
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
@@ -148,10 +147,10 @@ class Checkpoints:
         record = self._record(step)
         return (record["checksums"]["parameters"] + sum(part["checksum"] for part in record["shared"])) % 2**32
 
-    def count_parameters(self) -> int | None:
+    def count_parameters(self) -> dict[str, int]:
         """From the newest record, so no weights are read and no researcher's code is run."""
         saved = self.saved()
-        return sum(map(math.prod, self._record(saved[-1].step)["shapes"].values())) if saved else None
+        return count_parameters(self._record(saved[-1].step)["shapes"]) if saved else {}
 
     def data_hashes(self) -> dict[str, str] | None:
         """Of the data that the run was trained on."""

@@ -21,6 +21,11 @@ def read_metrics(workdir: Workdir) -> list[dict[str, float]]:
     return records
 
 
+def flops_so_far(workdir: Workdir) -> float | None:
+    """None for a run of an earlier release."""
+    return [{"flops": 0.0}, *read_metrics(workdir)][-1].get("flops")
+
+
 class MetricsWriter:
     """Appends on a local disk. An object store cannot append, so it gets whole copies of local files."""
 

@@ -102,6 +102,10 @@ def _as_fitted(asked: ConfigDict, saved: Config) -> ConfigDict:
     config, values = copy.deepcopy(asked), saved.flat()
     unset = [key for key in UNTIL_FITTED if config.get(key, "") is None]
     override(config, {key: values[key] for key in ("data.new_tokens", *unset)})
+    if budget := fields.convert(float, config.get("train.flops", 0), "train.flops"):
+        if not saved.train.flops:
+            raise UserError("This run began without train.flops. To train it for longer, raise train.steps.")
+        config.train.steps = round(saved.train.steps * budget / saved.train.flops)
     return config
 
 

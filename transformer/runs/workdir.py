@@ -30,6 +30,7 @@ class Workdir:
         self.vocabulary_file = self.path / sentencepiece.FILE
         self.provenance_file = self.path / "provenance.json"
         self.results_file = self.path / "results.json"
+        self.diagnostics_file = self.path / "diagnostics.png"
         self.metrics_file = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.translations = self.path / "translations"
@@ -55,6 +56,10 @@ class Workdir:
         """By a run, even a damaged one or one that has only just begun. Other programs write a config.json too."""
         is_config = self.config_file.exists() and not self.config_file.is_dir()
         return self.status_file.exists() or (is_config and b'"format_version"' in self.config_file.read_bytes())
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.results_file.exists() and bool(storage.read_json(self.results_file).get("diverged"))
 
     def read_config(self) -> Config:
         if not self.config_file.exists():

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from transformer.sharding.devices import peak_flops
-from transformer.training.step import TrainStep
+from transformer.training.step import NOT_THE_MODEL, TrainStep
 
 
 def step_flops(step: TrainStep) -> int:
@@ -18,6 +18,9 @@ def step_flops(step: TrainStep) -> int:
     Rematerialisation, the optimizer and the rows that only fill the devices are not counted.
     """
     config = step.config
+    is_plain = not (config.train.remat or config.train.diagnostics or step.fused_kernel or step.batches.empty_rows)
+    if step.traced and is_plain and step.mesh.size == 1:  # Tracing again would take seconds.
+        return _count(step.traced.jaxpr.jaxpr)
     train = dataclasses.replace(config.train, remat=False, fused_attention=False, fused_loss=False)
     plain = TrainStep(
         dataclasses.replace(config, train=train), step.model_def.vocab_size, step.mesh, step.device, step.fields
@@ -30,12 +33,12 @@ def step_flops(step: TrainStep) -> int:
     return _count(jaxpr) * config.rows // (config.rows + step.batches.empty_rows)
 
 
-def peak_speed(step: TrainStep) -> float | None:
+def peak_speed(step: TrainStep, flops: int) -> float | None:
     """The decoder's tokens a second at 100% model FLOPs utilisation, on a known accelerator in bfloat16."""
     config, peak = step.config, peak_flops(step.device)
     if peak is None or step.model_def.config.dtype != "bfloat16":
         return None
-    return peak * step.mesh.size * config.rows * config.row_lengths[1] / step_flops(step)
+    return peak * step.mesh.size * config.rows * config.row_lengths[1] / flops
 
 
 def _count(jaxpr: Any) -> int:
@@ -45,6 +48,8 @@ def _count(jaxpr: Any) -> int:
         if needed.isdisjoint(map(id, equation.outvars)):
             continue
         needed.update(map(id, equation.invars))
+        if NOT_THE_MODEL in str(equation.source_info.name_stack):
+            continue
         name, settings = equation.primitive.name, equation.params
         shapes = [getattr(one.aval, "shape", ()) for one in (*equation.invars[:2], equation.outvars[0])]
         if name == "dot_general":

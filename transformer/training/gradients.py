@@ -14,7 +14,17 @@ from transformer.model.state import Arrays
 from transformer.training.objectives.loss import Loss
 
 Metrics = dict[str, Scalar]
-_TAKEN = ("step", "loss", "learning_rate", "gradient_norm", "parameter_norm", "tokens", "tokens_per_second", "mfu")
+_TAKEN = (
+    "step",
+    "loss",
+    "learning_rate",
+    "gradient_norm",
+    "parameter_norm",
+    "tokens",
+    "tokens_per_second",
+    "mfu",
+    "flops",
+)
 
 
 class Pass(NamedTuple):

@@ -16,7 +16,7 @@ from transformer.config.metrics import is_better_low
 from transformer.config.schema import TrainConfig
 from transformer.console import log
 from transformer.data.batch import Batch
-from transformer.errors import Interrupted, RunError
+from transformer.errors import Diverged, Interrupted
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
 from transformer.sharding import processes
@@ -40,6 +40,7 @@ class Loop:
     validate: Validate | None
     checkpoints: CheckpointWriter
     reporter: Reporter
+    pause_at: int = 0  # A step that is validated.
 
     def run(
         self, update: Update, state: TrainState, progress: Progress, batches: Iterator[tuple[Batch, ...]]
@@ -55,15 +56,15 @@ class Loop:
                     unreported = metrics
                     continue
 
-                unreported = None
-                progress = self._take_stock(step, state, metrics, progress, must_save=bool(stop_signal))
-                if stop_signal or is_finished(progress, self.config):
+                unreported, is_stopping = None, bool(stop_signal) or step == self.pause_at
+                progress = self._take_stock(step, state, metrics, progress, must_save=is_stopping)
+                if is_stopping or is_finished(progress, self.config):
                     self.checkpoints.finish()
                     # The last step has no next one, at which a signal during its validation would be heard.
                     if stop_signal := stop_signal or stop_requests.poll(step + 1):
                         raise Interrupted(stop_signal, step)
                     break
-        if progress.step < self.config.steps:
+        if progress.step < self.config.steps and is_finished(progress, self.config):
             patience = f"train.patience={self.config.patience}"
             log.info(
                 f"Stopped early: the validation {self.config.best_by} has not improved for {patience} validations."
@@ -107,10 +108,11 @@ class Loop:
 def _require_finite(step: int, metrics: dict[str, float]) -> None:
     for name in ("loss", "gradient_norm", "parameter_norm"):
         if not math.isfinite(metrics[name]):
-            raise RunError(
+            raise Diverged(
                 f"The {name.replace('_', ' ')} is not finite ({metrics[name]}) at step {step}, so the run stops. "
                 "Checkpoints from before that step are intact. Try a lower optimizer.learning_rate, "
-                "more optimizer.warmup_steps, optimizer.clip_norm=1 or model.norm=pre."
+                "more optimizer.warmup_steps, optimizer.clip_norm=1 or model.norm=pre.",
+                step,
             )
 
 

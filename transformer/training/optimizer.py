@@ -16,15 +16,19 @@ from transformer.model.stacked import own_dimensions
 from transformer.model.state import Arrays
 
 _MUON_UPDATE_RMS = 0.2  # About Adam's, so that one learning rate and weight decay serve both (Liu et al. 2025).
+_TABLES = ("embedding.table", "embedding.untied.", "embedding.positions", "embedding.source_positions")
 
 
-def make_optimizer(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    config: OptimizerConfig, schedule: optax.Schedule, widening: float = 1.0
+) -> optax.GradientTransformationExtraArgs:
     """Turns gradients into what is added to the weights. The stages' names are those in a checkpoint."""
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     if config.name in ("adam", "muon"):
         return optax.named_chain(
             ("clip", clip),
             ("direction", _direction(config)),
+            ("width", _for_width(widening, config.name == "muon")),
             ("decay", optax.add_decayed_weights(config.weight_decay, _is_matrix)),
             ("rate", optax.scale_by_learning_rate(schedule)),
         )
@@ -45,6 +49,23 @@ def moving_average(average: Arrays, parameters: Arrays, decay: float, step: Arra
 def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     return optax.partition({"muon": _muon(), "adam": adam}, _muon_or_adam) if config.name == "muon" else adam
+
+
+def _for_width(widening: float, is_muon: bool) -> optax.GradientTransformation:
+    """muP: an update changes each layer's output by as much at any width. The decay stays as it is."""
+
+    def power(name: str, has_muon: bool) -> float:
+        if name.startswith(_TABLES):  # The model multiplies their entries by the root of the width.
+            return 0.5
+        if has_muon and ".router." not in name:  # An orthogonal update's largest effect grows as the root.
+            return 0.5
+        return float(name.endswith((".kernel", ".lora_a")))
+
+    def scaled(updates: Arrays, _: object) -> Arrays:
+        kinds = _muon_or_adam(updates)
+        return {name: x * widening ** -power(name, is_muon and kinds[name] == "muon") for name, x in updates.items()}
+
+    return optax.identity() if widening == 1 else optax.stateless(scaled)
 
 
 def _adafactor(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

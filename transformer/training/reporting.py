@@ -26,7 +26,8 @@ def introduce(step: TrainStep, loader: AnyLoader, resumed_step: int) -> None:
     _describe_batches(step, loader)
     if config.optimizer.decays_to_zero and config.train.steps > config.optimizer.decay_steps:
         log.warning(f"The learning rate is 0 after optimizer.decay_steps={config.optimizer.decay_steps}.")
-    log.info(f"Resuming after step {resumed_step}. Compiling." if resumed_step else "Compiling.")
+    if resumed_step:
+        log.info(f"Resuming after step {resumed_step}.")
 
 
 def _describe_model(step: TrainStep) -> None:
@@ -61,7 +62,10 @@ def _describe_batches(step: TrainStep, loader: AnyLoader) -> None:
 
 
 class Reporter:
-    def __init__(self, config: Config, workdir: Workdir, resumed_step: int, peak_speed: float | None) -> None:
+    def __init__(
+        self, config: Config, workdir: Workdir, resumed_step: int, step_flops: int, peak_speed: float | None
+    ) -> None:
+        self._step_flops = step_flops
         self._config, self._first_step, self._peak_speed = config.train, resumed_step, peak_speed
         self._callbacks = Callbacks(config, workdir)
         self._writer = MetricsWriter(workdir, resumed_step) if processes.is_leader() else None
@@ -83,7 +87,12 @@ class Reporter:
         """One line for the step. The speed is of real target tokens since the last line, without validation."""
         if self._writer:
             utilisation = {"mfu": self._speed / self._peak_speed} if self._peak_speed else {}
-            line = metrics | {"tokens_per_second": self._speed} | utilisation | validation
+            line = (
+                metrics
+                | {"flops": float(step * self._step_flops), "tokens_per_second": self._speed}
+                | utilisation
+                | validation
+            )
             self._writer.write(step, line)
             self._callbacks(step, line)
         now = time.monotonic()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from transformer.runs import code
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
 from transformer.runs.heartbeat import occupied
+from transformer.runs.metrics import read_metrics
 from transformer.runs.new_rows import with_new_rows
 from transformer.runs.provenance import describe_start
 from transformer.runs.run_config import settle
@@ -39,20 +41,26 @@ from transformer.training.fitting import fitted
 from transformer.training.inputs import Prepared, input_hashes, training_data
 from transformer.training.loop import Loop, Update, is_finished
 from transformer.training.profiling import Profiled
+from transformer.training.programs import Program, program_of
 from transformer.training.reporting import Reporter, introduce
 from transformer.training.state import TrainState
 from transformer.training.step import TrainStep
 from transformer.training.validation import Validator, score_finished_run
 
 
-@storage.explaining_denial()
-@explaining_mistakes()
 def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) -> dict[str, Any]:
     """Trains, or resumes, and returns the final `step`, the scores on `valid` and `test`, and a few `examples`.
 
     SIGTERM or Ctrl-C saves the current step and raises `Interrupted`. `trust_code` is for a parent or a teacher that
     names a researcher's module.
     """
+    return train_until(0, config, workdir, trust_code)
+
+
+@storage.explaining_denial()
+@explaining_mistakes()
+def train_until(pause_at: int, config: ConfigDict, workdir: Location, trust_code: bool) -> dict[str, Any]:
+    """A run that pauses at that step has no results yet."""
     if not isinstance(config, ConfigDict):
         raise UserError("train needs a ConfigDict, such as transformer.load_config('quickstart') returns.")
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
@@ -75,14 +83,17 @@ def train(config: ConfigDict, workdir: Location, *, trust_code: bool = False) ->
         with contextlib.closing(
             CheckpointWriter(folder, settled, data.tokenizer, hashes, step.state.frozen_names)
         ) as checkpoints:
-            progress = _Run(step, data, checkpoints).fit()
+            progress = _Run(step, data, checkpoints, pause_at).fit()
+        if not is_finished(progress, settled.train):
+            return {}
         return score_finished_run(folder, data, progress.step, settled)
 
 
 class _Run:
     """The part of training that holds the state on the devices."""
 
-    def __init__(self, step: TrainStep, data: Prepared, checkpoints: CheckpointWriter) -> None:
+    def __init__(self, step: TrainStep, data: Prepared, checkpoints: CheckpointWriter, pause_at: int) -> None:
+        self._pause_at = pause_at
         self._step, self._data, self._checkpoints = step, data, checkpoints
         self._config, self._workdir = step.config, checkpoints.workdir
         self._code = code.source_of(step.config.plugins)
@@ -106,13 +117,23 @@ class _Run:
 
         loader = data.loader(config, self._step.teacher_rows)
         introduce(self._step, loader, progress.step)
-        update = memory.compile_if_it_fits(self._step)
+        program = program_of(self._step)
         state = self._first_state(saved, inherited)
         inherited.clear()
         if config.model.plugins:
             require_no_leak(self._step.model_def.graph, state.parameters | state.buffers, config.row_lengths)
         self._record_start(progress)
-        return self._loop(update, state, progress, loader)
+        try:
+            return self._loop(program, state, progress, loader)
+        finally:  # It matters most when the run has diverged.
+            self._draw_diagnostics()
+
+    def _draw_diagnostics(self) -> None:
+        logged = read_metrics(self._workdir) if self._config.train.diagnostics and processes.is_leader() else []
+        if logged and any(key.startswith("activation/") for key in logged[-1]):
+            from transformer.plots.diagnostics import draw_diagnostics
+
+            storage.write_whole(self._workdir.diagnostics_file, draw_diagnostics(logged).rendered("png"))
 
     def _first_state(self, saved: dict[str, Arrays], inherited: Arrays) -> TrainState:
         layout = self._step.state
@@ -126,18 +147,24 @@ class _Run:
             weights.append(jax.device_put(unsaved | in_float32(loaded), shardings))
         return state._replace(teachers=tuple(weights))
 
-    def _loop(self, update: Update, state: TrainState, progress: Progress, loader: AnyLoader) -> Progress:
+    def _loop(self, program: Program, state: TrainState, progress: Progress, loader: AnyLoader) -> Progress:
         train, step, closing = self._config.train, self._step, contextlib.closing
+        update: Update = program.update
         with contextlib.ExitStack() as stack:
             if train.profile_steps and processes.is_leader():
                 update = stack.enter_context(closing(Profiled(update, train.profile_steps, self._workdir)))
             numbers = range(progress.step + 1, train.steps + 1)
             batches = stack.enter_context(closing(prefetch(functools.partial(step.batches.load, loader), numbers)))
-            peak = flops.peak_speed(step)  # The reporter counts target tokens, and a prompt's are work too.
-            reporter = Reporter(self._config, self._workdir, progress.step, peak and peak * loader.target_share)
+            peak = flops.peak_speed(
+                step, program.flops
+            )  # The reporter counts target tokens, and a prompt's are work too.
+            reporter = Reporter(
+                self._config, self._workdir, progress.step, program.flops, peak and peak * loader.target_share
+            )
             stack.enter_context(closing(reporter))
             validate = Validator(self._config, self._data) if "valid" in self._data.held_out else None
-            return Loop(train, step.state, validate, self._checkpoints, reporter).run(update, state, progress, batches)
+            loop = Loop(train, step.state, validate, self._checkpoints, reporter, self._pause_at)
+            return loop.run(update, state, progress, batches)
 
     def _record_start(self, progress: Progress) -> None:
         workdir, step = self._workdir, self._step
@@ -145,6 +172,7 @@ class _Run:
             workdir.write_config(self._config)
             workdir.write_tokenizer(self._data.tokenizer)
             details = {"mesh": dict(step.mesh.shape), "dtype": step.model_def.config.dtype, "data": self._data.hashes}
+            details["directory"] = os.getcwd()
             details["code"] = code.keep(self._code, workdir, progress.step)
             details |= {"revisions": self._data.revisions} if self._data.revisions else {}
             earlier = workdir.read_provenance() if progress.step else []

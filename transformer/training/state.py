@@ -15,6 +15,7 @@ from transformer.model.lora import is_lora
 from transformer.model.stacked import stack_name, stacked, unstacked
 from transformer.model.state import Arrays, ModelDef
 from transformer.runs.new_rows import is_by_token
+from transformer.training.hyperparameters import hyperparameters_of
 
 Path = tuple[Any, ...]
 
@@ -26,6 +27,7 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
     ema: Arrays | None  # Of those that are trained.
     teachers: tuple[Arrays, ...] = ()
+    hyperparameters: Arrays | None = None  # From the config, and not saved.
 
     @property
     def parameters(self) -> Arrays:
@@ -58,7 +60,8 @@ class StateLayout:
         of_teachers = tuple(one.abstract_parameters(mesh) | one.abstract_buffers(mesh) for one in teachers)
         own = jax.tree.map_with_path(self._placed, jax.eval_shape(self._around, self._weights))
         self._own_shardings = jax.tree.map(lambda array: array.sharding, own)
-        self.abstract: TrainState = own._replace(teachers=of_teachers)
+        numbers = jax.tree.map_with_path(self._placed, hyperparameters_of(config))
+        self.abstract: TrainState = own._replace(teachers=of_teachers, hyperparameters=numbers)
         self.shardings: TrainState = jax.tree.map(lambda array: array.sharding, self.abstract)
 
     def initial(self, inherited: Arrays | None = None) -> TrainState:
@@ -74,7 +77,8 @@ class StateLayout:
         elif missing:
             made = jax.jit(make_missing, out_shardings=missing)()
         donated = () if self._stacks or self._config.train.frozen_dtype != "float32" else 0
-        return jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=donated)(inherited | made)
+        state = jax.jit(self._around, out_shardings=self._own_shardings, donate_argnums=donated)(inherited | made)
+        return state._replace(hyperparameters=self._hyperparameters())
 
     def without_frozen_rows(self, arrays: Any) -> Arrays:
         """Of gradients or updates. A frozen table still trains the rows that its vocabulary has gained."""
@@ -129,7 +133,15 @@ class StateLayout:
             among(abstract.buffers, "buffers"),
             jax.tree.map_with_path(of_optimizer, abstract.optimizer),
             abstract.ema and among(abstract.ema, "ema"),
+            hyperparameters=self._hyperparameters(),
         )
+
+    def _hyperparameters(self) -> Arrays:
+        whole = NamedSharding(self._mesh, PartitionSpec())
+        return {
+            name: jax.make_array_from_callback(value.shape, whole, value.__getitem__)
+            for name, value in hyperparameters_of(self._config).items()
+        }
 
     def _stackable(self) -> set[str]:
         """The others are stacked anew in each step: where only some layers train, or the optimizer knows no stacks."""

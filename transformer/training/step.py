@@ -1,6 +1,7 @@
 """The training step: one donated `jax.jit` over the mesh, compiled once."""
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -29,8 +30,10 @@ from transformer.model.state import Arrays, ModelDef, buffers_like
 from transformer.model.transformer import Stack, Transformer
 from transformer.runs.teachers import teachers_of
 from transformer.sharding.devices import compute_dtype, loss_chunk
+from transformer.training import diagnostics
 from transformer.training.batches import BatchLayout
 from transformer.training.gradients import Metrics, Pass, accumulate
+from transformer.training.hyperparameters import hyperparameters_of, set_dropout_rates
 from transformer.training.objectives import cross_entropy, distillation
 from transformer.training.objectives.loss import Loss, checked
 from transformer.training.optimizer import make_optimizer, make_schedule, moving_average
@@ -40,6 +43,7 @@ _DROPOUT_STREAM = 0x7FFFFFFF  # Apart from the keys that NNX derives from the sa
 # A CPU's default order is 5% quicker, but holds all layers' scores or recomputed activations at once.
 _FRUGAL_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _LONG_ROW = 256
+NOT_THE_MODEL = "optimizer"  # The scope whose arithmetic is not counted.
 # What the forward pass stores, for each value of train.remat.
 _POLICIES = {
     False: None,
@@ -75,11 +79,10 @@ class TrainStep:
         self.teacher_rows = [one.row_lengths(config) for one in teachers]
         self.fused_kernel = self._fused_kernel(self.model_def, config.row_lengths)
         self._own_objective = config.train.objective and plugins.load("train.objective", config.train.objective)
-        self._schedule = make_schedule(config.optimizer)
-        self._optimizer = make_optimizer(config.optimizer, self._schedule)
         self.scans = _scans(config, self.device)
-        self.state = StateLayout(config, self.model_def, self._optimizer, self.teachers, mesh, self.scans)
+        self.state = StateLayout(config, self.model_def, self._optimizer(None)[0], self.teachers, mesh, self.scans)
         self.batches = BatchLayout(config, mesh, self.teacher_rows, fields or ())
+        self.traced: jax.stages.Traced | None = None  # By `lower`.
 
     def gradients(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[Arrays, Metrics, Arrays]:
         """With the metrics, and the buffers as the passes leave them."""
@@ -91,34 +94,39 @@ class TrainStep:
         """`step` counts from 1."""
         gradients, metrics, buffers = self.gradients(state, batches, step)
         gradients = self.state.without_frozen_rows(gradients)
-        with jax.named_scope("optimizer"):
-            changes, optimizer = self._optimizer.update(
-                gradients, state.optimizer, state.trained, value=metrics["loss"]
-            )
+        rule, schedule = self._optimizer(state.hyperparameters)
+        with jax.named_scope(NOT_THE_MODEL):
+            changes, optimizer = rule.update(gradients, state.optimizer, state.trained, value=metrics["loss"])
         changes = self.state.with_quick_new_rows(self.state.without_frozen_rows(changes), state.trained)
         trained: Any = optax.apply_updates(state.trained, changes)
         ema = state.ema and moving_average(state.ema, trained, self.config.optimizer.ema_decay, step)
         metrics |= {
-            "learning_rate": jnp.asarray(self._schedule(step - 1)),
+            "learning_rate": jnp.asarray(schedule(step - 1)),
             "gradient_norm": optax.tree.norm(gradients),
             "parameter_norm": optax.tree.norm(trained),
             "tokens": batches[0].target.is_target.sum(),
         }
+        if self.config.train.diagnostics:
+            model, batch = self.model_def.merge(state.parameters | state.buffers), batches[0]
+            metrics |= diagnostics.of_activations(model, jax.tree.map(lambda x: x[0], batch))
+            metrics |= diagnostics.of_updates(gradients, changes, state.trained)
         return state._replace(trained=trained, buffers=buffers, optimizer=optimizer, ema=ema), metrics
 
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """Needs only shapes, so it also serves devices that are not there."""
         self.require_right_shapes()
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
+            self.traced = self._trace(platform)
+            return self.traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    def _trace(self, platform: str | None) -> jax.stages.Traced:
         whole = NamedSharding(self.mesh, PartitionSpec())
         state, step = self.state.abstract, jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
-            is_large = self.config.train.remat or max(self.config.row_lengths) >= _LONG_ROW
-            is_frugal = self._is_simulated or (is_large and (platform or self.device.platform) == "cpu")
-            options = _FRUGAL_ORDER if is_frugal else None
-            shardings = (self.state.shardings, whole)
-            jitted = jax.jit(self.update, out_shardings=shardings, donate_argnums=0, compiler_options=options)
-            traced = jitted.trace(state, self.batches.abstract, step)
-            return traced.lower(lowering_platforms=(platform,) if platform else None)
+        is_large = self.config.train.remat or max(self.config.row_lengths) >= _LONG_ROW
+        is_frugal = self._is_simulated or (is_large and (platform or self.device.platform) == "cpu")
+        shardings, options = (self.state.shardings, whole), _FRUGAL_ORDER if is_frugal else None
+        jitted = jax.jit(self.update, out_shardings=shardings, donate_argnums=0, compiler_options=options)
+        return jitted.trace(state, self.batches.abstract, step)
 
     def require_right_shapes(self) -> None:
         if self.config.model.plugins:
@@ -130,13 +138,25 @@ class TrainStep:
                 lambda arrays: behaviour.require_right_shapes(self.model_def.merge(arrays), row_lengths), shapes
             )
 
+    def _optimizer(self, given: Arrays | None) -> tuple[optax.GradientTransformationExtraArgs, optax.Schedule]:
+        """With the step's arguments in the place of the config's numbers, where our own code reads those."""
+        config: Any = self.config.optimizer
+        if given and not any(map(plugins.is_plugin, (config.name, config.schedule))):
+            decay = config.weight_decay if config.name == "adafactor" else given["weight_decay"]
+            config = dataclasses.replace(config, learning_rate=given["learning_rate"], weight_decay=decay)
+        schedule = make_schedule(config)
+        return make_optimizer(config, schedule, self.config.model.widening), schedule
+
     def _forward(
         self, state: TrainState, batches: Batches, step: Array, trained: Arrays, buffers: Arrays, index: ArrayLike
     ) -> Pass:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), _DROPOUT_STREAM), step)
+        numbers = state.hyperparameters or hyperparameters_of(self.config)
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers["seed"]), _DROPOUT_STREAM), step)
         arrays = trained | state.frozen | buffers
         model = merge_stacked(self.model_def, arrays, key) if self.scans else self.model_def.merge(arrays, key, index)
         model.train()
+        if not self.config.model.plugins:  # A researcher's module may compute with a rate in Python.
+            set_dropout_rates(model, self.config, numbers)
         first_row = self.batches.first_row(index) * self.config.train.passes
         model.set_attributes(Dropout, first_row=nnx.data(first_row))
         model.set_attributes(Stack, remat=_POLICIES[self.config.train.remat])

@@ -1,6 +1,7 @@
 """Scores the model on held-out text: during training, and when it ends."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from transformer.inference.loading import load
 from transformer.inference.translator import Translator
 from transformer.model.lora import without_lora
 from transformer.model.state import ModelDef
+from transformer.runs.metrics import flops_so_far
 from transformer.runs.outputs import Outputs
 from transformer.runs.weights import in_float32
 from transformer.runs.workdir import Workdir
@@ -74,7 +76,7 @@ def _validate(translator: Translator, data: Prepared, with_bleu: bool) -> Valida
 
 def score_finished_run(workdir: Workdir, data: Prepared, step: int, settled: Config) -> dict[str, Any]:
     """Scores the weights that `decode.checkpoint` names, and keeps the translations."""
-    results: dict[str, Any] = {"step": step}
+    results: dict[str, Any] = {"step": step, "flops": flops_so_far(workdir)}
     config = settled.train
     splits = {split: sets for split, sets in data.held_out.items() if config.score_test or split != "test"}
     translator: Any = load(workdir.path, trust_code=True, mesh=dataclasses.asdict(settled.mesh)) if splits else None
@@ -87,6 +89,9 @@ def score_finished_run(workdir: Workdir, data: Prepared, step: int, settled: Con
         results["examples"] = next(map(_examples, outputs.values()), [])
         for subset, one in outputs.items() if processes.is_leader() else ():
             one.write(workdir.translations, f"{split}.{subset}" if subset else split)
+    # A uniform guess has the loss ln V, and a model that has learnt nothing is not far above that.
+    if config.steps and (results.get("valid", {}).get("loss") or 0) > 2 * math.log(data.tokenizer.size):
+        results["diverged"] = True
     if processes.is_leader():
         storage.write_json(workdir.results_file, results)
     processes.wait_for_all()  # A sweep's next trial may need this one.

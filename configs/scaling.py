@@ -1,0 +1,44 @@
+"""What is today's block worth over the paper's? Give it data.train, and read it with `compare --scaling`."""
+
+from ml_collections import ConfigDict
+from transformer.configs import pretrain
+
+from transformer.config.trials import grid, trial
+
+PAPER = {
+    "model.positions": "sinusoidal",
+    "model.norm_type": "layer",
+    "model.activation": "relu",
+    "model.gated": False,
+    "model.feed_forward_bias": True,
+}
+
+
+def get_config() -> ConfigDict:
+    config = pretrain.get_config("causal")
+    config.model.num_decoder_layers = 3
+    config.model.qk_norm = False
+
+    config.data.vocab_size = 1024  # So that the layers do most of the arithmetic.
+    config.data.max_length = 128
+
+    config.train.batch_tokens = 1024
+    config.train.log_every = 100
+    config.train.eval_every = 1_000_000  # Only at the end.
+    config.train.checkpoint_every = 2000
+    config.optimizer.warmup_steps = 30
+
+    # A gated network has three matrices, so it is two thirds as wide.
+    blocks = [("paper", PAPER, 4), ("today", {}, 8 / 3)]
+    models = [
+        one
+        for name, block, widening in blocks
+        for width in (32, 48, 72)
+        for one in trial(
+            f"{name},d_model={width}", block | {"model.d_model": width, "model.d_ff": round(widening * width)}
+        )
+    ]
+    budgets = [one for flops in (1, 2, 4, 8) for one in trial(f"flops={flops}e12", {"train.flops": flops * 1e12})]
+    config.sweep.trials = grid(budgets, models, {"optimizer.learning_rate": [4e-3, 8e-3, 1.6e-2]})
+    config.sweep.metric = "loss"
+    return config
