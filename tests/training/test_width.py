@@ -29,15 +29,15 @@ def movement(width, **overrides):
     batches = jax.tree.map(lambda x, like: np.asarray(x, like.dtype)[None], (batch,), step.batches.abstract)
 
     @jax.jit
-    def logits(parameters):
+    def logits(parameters, batch):
         model = step.model_def.merge(parameters)
         return model.head(model(batch.source, batch.target))
 
-    before = logits(state.parameters)
+    before = logits(state.parameters, batch)
     for number in range(1, 4):
         state, logged = update(state, batches, np.int32(number))
     sizes = [value for name, value in logged.items() if name.startswith("activation/")]
-    return np.array([np.std(logits(state.parameters) - before), *sizes])
+    return np.array([np.std(logits(state.parameters, batch) - before), *sizes])
 
 
 @slow
@@ -62,7 +62,8 @@ def test_at_the_base_width_mup_is_the_standard_program():
         tiny(model__parametrization="mup")
 
 
-@pytest.mark.parametrize("scan", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("scan", [False, True])
+@slow
 def test_a_budget_sets_the_steps_and_diagnostics_measure_each_layer(scan, tmp_path):
     shape = {"model__num_decoder_layers": 2, "model__scan": scan, "optimizer__schedule": "linear"}
     of_a_step = flops.step_flops(TrainStep(config := tiny(**shape), config.data.vocab_size, make_mesh(config)))

@@ -13,7 +13,6 @@ from transformer.config import fields
 from transformer.config.schema import Config
 from transformer.config.trials import Trial, choose, expand, sweep_settings
 from transformer.console import log
-from transformer.data.splits import Splits
 from transformer.errors import Diverged, RunError, UserError
 from transformer.experiments import halving
 from transformer.runs import resume
@@ -26,7 +25,7 @@ from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
 from transformer.sharding.mesh import mesh_shape
 from transformer.storage import Location
-from transformer.training.inputs import prepared
+from transformer.training.inputs import open_splits, prepared
 
 
 @storage.explaining_denial()
@@ -134,7 +133,7 @@ def _pending(trials: Sequence[Trial], folder: SweepFolder, trust_code: bool) -> 
     """Those still to run. Each is checked now, unless it waits for another."""
     pending: list[Trial] = []
     hashes: dict[Any, dict[str, str]] = {}
-    require_corpora = functools.cache(Splits)
+    require_corpora = functools.cache(open_splits)
     for trial in trials:
         if not trial.waits_for(pending):
             run = None if why_stale(folder.workdir(trial)) else folder.workdir(trial)
@@ -184,7 +183,8 @@ def _is_finished(config: Config, workdir: Workdir, known: dict[Any, dict[str, st
     saved, tokenizer = workdir.read_config(), workdir.read_tokenizer()
     if (key := (config.data, config.longest_example, tokenizer.sha256)) not in known:
         known[key] = prepared(config, tokenizer).hashes
-    resume.require_same_data(saved, known[key], workdir)
+    if finished_steps(workdir):  # One that diverged may have none.
+        resume.require_same_data(saved, known[key], workdir)
     lacks_test = config.train.score_test and config.data.test and "test" not in storage.read_json(workdir.results_file)
     has_same_test = all(start["data"] == known[key] for start in workdir.read_provenance()[-1:])
     return (

@@ -28,7 +28,7 @@ def settle(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
     if workdir is not None:
         workdir.require_ours()
     saved_steps = finished_steps(workdir) if workdir else []
-    asked = _as_fitted(asked, workdir.read_config()) if workdir and saved_steps else asked
+    asked = _as_fitted(asked, workdir.read_config()) if workdir and (saved_steps or workdir.has_diverged) else asked
     config = resolve(_inherit(asked, workdir if saved_steps else None, trust_code))
     if not saved_steps:
         _require_given_vocabulary(config)
