@@ -17,6 +17,7 @@ from tests.support.published import DECODERS, PAIRS, RECORDED, SOURCES, TARGETS,
 from transformer.config.resolving import resolve
 from transformer.data.tasks import seq2seq
 from transformer.inference import engine, scheduler
+from transformer.inference.texts import text_list
 from transformer.runs import saving
 from transformer.runs.workdir import Workdir
 from transformer.tokenizers.huggingface import open_tokenizer
@@ -66,7 +67,7 @@ def test_cached_logits_equal_transformers(name, published):
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "gemma2"])
 def test_a_conversation_has_transformers_tokens_and_a_loss_on_every_reply(name, published):
     ours, theirs = chatting(published(name).workdir), open_tokenizer(published(name).folder)
-    (source,) = transformer.inference.texts.text_list([TALK])
+    (source,) = text_list([TALK])
     expected = theirs.apply_chat_template(TALK, add_generation_prompt=True)["input_ids"]
     assert [ours.start, *ours.framed([source], "source")[0]] == expected
 
@@ -85,7 +86,7 @@ def test_no_text_can_end_its_turn_or_open_another(name, published):
     assert "<|end|>\n<|turn|>system" in ours.decode(ours.framed([attack], "source")[0])
     assert special.intersection(ours.framed([attack], "target")[0][:-1]) == set()
     with pytest.raises(transformer.UserError, match="needs a role"):
-        transformer.inference.texts.text_list([[{"role": "user<|end|>", "content": "Hi"}]])
+        text_list([[{"role": "user<|end|>", "content": "Hi"}]])
     assert ours.of_prompt("<|turn|>") == [3]
 
 
@@ -102,7 +103,7 @@ def test_a_reasoning_model_is_tuned_on_what_its_template_writes(tmp_path):
     theirs.save_pretrained(folder)
     transformer.import_model(folder, tmp_path / "run")
     ours, earlier = chatting(tmp_path / "run"), [TALK[1], TALK[2] | {"content": "<think>Hm</think>Ja."}, TALK[3]]
-    (source,) = transformer.inference.texts.text_list([earlier])
+    (source,) = text_list([earlier])
     for reply, written in [("Nein. ", "<think></think>Nein."), ("<think>So</think>Nein.",) * 2]:
         (example,) = seq2seq([(source, reply)], ours, None, {})
         whole = theirs.apply_chat_template([*earlier, {"role": "assistant", "content": reply}])["input_ids"]

@@ -101,7 +101,7 @@ class SmallModel:
         ensemble = Ensemble.of([(model_def.graph, weights)], self.config.data.max_length).in_dtype(self.dtype)
         sources = [[*rng.integers(2, tokenizer.size, length).tolist(), tokenizer.eos] for length in range(2, 14)]
         requests = [Request(source, tokenizer.start, [], len(source) + 8, line) for line, source in enumerate(sources)]
-        found = [best for (best,) in search(ensemble, tokenizer, requests, self.config.decode, 1, lambda count: None)]
+        found = [best for (best,) in search(ensemble, tokenizer, requests, self.config.decode, (), 1, lambda _: None)]
         pairs = Examples.of(list(map(Example, sources, [best.tokens for best in found])), tokenizer.start)
         error = relative_error([best.log_probability for best in found], scoring.log_probabilities(ensemble, pairs))
         return Verdict(error, {"float32": 1e-4, "bfloat16": 2e-2}[self.dtype])

@@ -134,5 +134,5 @@ class _Worker:
             command += [f"--coordinator_address={host}:{int(port) + trial.number}"]
             command += [f"--num_processes={arguments.num_processes}", f"--process_id={arguments.process_id}"]
         port = str(int(os.environ.get("JAX_COORDINATOR_PORT", _FIRST_PORT)) + trial.number)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         return self._children.start(command, {"JAX_COORDINATOR_PORT": port}, **pipes)

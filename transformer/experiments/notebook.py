@@ -78,8 +78,11 @@ def notebook_for(original: Location, moved: Mapping[str, str]) -> str:
         f"IMPORTS = {pprint.pformat(imports)}\nFILES = {pprint.pformat(files, width=120, sort_dicts=False)}",
         _REPRODUCE,
     ]
-    of_code = {"cell_type": "code", "execution_count": None, "outputs": []}
-    every = [{"cell_type": "markdown", "source": _INTRODUCTION}, *(of_code | {"source": cell} for cell in cells)]
+    of_code: dict[str, Any] = {"cell_type": "code", "execution_count": None, "outputs": []}
+    every: list[Any] = [
+        {"cell_type": "markdown", "source": _INTRODUCTION},
+        *(of_code | {"source": cell} for cell in cells),
+    ]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     whole = {"nbformat": 4, "nbformat_minor": 4, "metadata": kernel}
     return json.dumps(whole | {"cells": [cell | {"metadata": {}} for cell in every]}, indent=1) + "\n"

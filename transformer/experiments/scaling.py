@@ -126,7 +126,8 @@ def _described(name: str, budgets: Budgets, best: list[Point]) -> dict[str, Any]
 def _why_unfit(points: np.ndarray) -> str:
     if len(points) < _FEWEST_BUDGETS:
         return f"it has {len(points)} of the {_FEWEST_BUDGETS} budgets that one needs"
-    return "its loss does not fall as the compute grows" if np.polyfit(*np.log(points.T), 1)[0] >= 0 else ""
+    compute, loss = np.log(points.T)
+    return "its loss does not fall as the compute grows" if np.polyfit(compute, loss, 1)[0] >= 0 else ""
 
 
 def _add_multipliers(series: dict[str, Any], points: dict[str, np.ndarray], laws: Laws) -> list[str]:

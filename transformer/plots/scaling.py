@@ -18,7 +18,7 @@ def draw_scaling(series: Sequence[Mapping[str, Any]], y_label: str) -> Picture:
             colour, points = f"C{number % 10}", one["points"]
             flops = [point["flops"] for point in points]
             others = [(point["flops"], loss) for point in points for loss in point["others"] if loss]
-            axes.scatter(*np.reshape(others, (-1, 2)).T, s=8, color=colour, alpha=0.25, linewidths=0)
+            axes.scatter([x for x, _ in others], [y for _, y in others], s=8, color=colour, alpha=0.25, linewidths=0)
             axes.scatter(flops, [point["loss"] for point in points], s=24, color=colour, zorder=3)
             if one["exponent"]:
                 compute = np.geomspace(min(flops) / 1.2, max(flops) * 1.2)

@@ -48,7 +48,7 @@ def export(translator: Translator, output: Location) -> None:
     model = dataclasses.replace(config.model, max_positions=config.model.max_positions or room)
     original = original_config(translator)
     family = family_of(model, original)
-    theirs = (
+    theirs: Values = (
         original | family.their_values(model) | {"tie_word_embeddings": weights.is_tied_for_them(family, parameters)}
     )
     for stack in (theirs[name] for name in ("encoder", "decoder") if name in theirs):

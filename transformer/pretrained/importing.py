@@ -96,7 +96,7 @@ def import_model(
     tensors, tying = Tensors(repository.weight_files(), family.prefix), _tying(family, stated, theirs)
     weights.drop_stale_head(family, tensors, tying)
     changes: Any = {"tie": weights.find_tie(family, tensors, has_own_head=tying.get("tie_word_embeddings") is False)}
-    dtype, of_adapter = weights.published_dtype(family, config.model, tensors), {}
+    dtype, of_adapter = weights.published_dtype(family, config.model, tensors), dict[str, Any]()
     if adapter:
         its_tensors = Tensors([adapter.file(adapters.WEIGHTS)], prefix="")
         lora, of_adapter = adapters.our_adapter(family, config.model, adapter.json(adapters.CONFIG), its_tensors)

@@ -171,7 +171,11 @@ class _Run:
         if processes.is_leader():
             workdir.write_config(self._config)
             workdir.write_tokenizer(self._data.tokenizer)
-            details = {"mesh": dict(step.mesh.shape), "dtype": step.model_def.config.dtype, "data": self._data.hashes}
+            details: dict[str, Any] = {
+                "mesh": dict(step.mesh.shape),
+                "dtype": step.model_def.config.dtype,
+                "data": self._data.hashes,
+            }
             details["directory"] = os.getcwd()
             details["code"] = code.keep(self._code, workdir, progress.step)
             details |= {"revisions": self._data.revisions} if self._data.revisions else {}
