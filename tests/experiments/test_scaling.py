@@ -72,6 +72,8 @@ def test_it_says_when_the_runs_cannot_bear_the_verdict(sweep):
     assert ["edge of its grid" in unequal.warnings[0], "tuned unequally" in unequal.warnings[1]] == [True, True]
     few = transformer.compare([run for run in runs if "=1e" in run.name or "=2e" in run.name], scaling=True)
     assert few.scaling[1]["multiplier"] is None and "cannot support a fit" in few.warnings[0]
+    lone = [run for run in runs if "=1e" not in run.name or run.name.endswith("=0.1")]
+    assert "diverged in every trial at 1e+12" in transformer.compare(lone, scaling=True).warnings[0]
     assert few.curves().axes and "a,old" in few.table()
 
 
@@ -81,3 +83,9 @@ def test_a_diverged_trial_is_marked_and_leaves_the_curves_legible(sweep):
     assert comparison.rows[1]["difference"] == pytest.approx(-0.05)
     assert "diverged" in comparison.table()
     assert comparison.curves().axes[0].get_ylim()[1] < 10
+
+
+def test_a_shape_at_one_size_is_a_variant(sweep, tmp_path):
+    for run in shutil.copytree(sweep, tmp_path / "sweep").glob("b,new*"):
+        edit(run / "config.json", lambda config: config["model"].update(norm_type="layer", num_kv_heads=1))
+    assert transformer.compare(tmp_path / "sweep", scaling=True).scaling[1]["multiplier"] == pytest.approx(2, rel=1e-2)

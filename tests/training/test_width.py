@@ -51,6 +51,16 @@ def test_activations_keep_their_size_from_width_64_to_1024_only_under_mup(optimi
     assert max(standard / narrow) > 3
 
 
+@pytest.mark.parametrize(
+    ("heads", "d_k", "expected"),
+    [(2, None, 32**0.5 / 128), (2, 32, 32**-0.5), (8, None, 32**-0.5)],
+    ids=["deeper heads", "the same heads", "more heads"],
+)
+def test_scores_fall_as_one_over_d_k_from_the_bases_value(heads, d_k, expected):
+    shape = {"model__num_heads": heads, "model__d_k": d_k, "model__base_d_k": 32 * (heads == 8)}
+    assert tiny(model__d_model=256, **MUP | shape).model.score_scale == pytest.approx(expected)
+
+
 def test_at_the_base_width_mup_is_the_standard_program():
     def program(**overrides):
         config = tiny(model__d_model=64, optimizer__name="muon", **overrides)

@@ -38,9 +38,9 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.experiments.children import Children
     from transformer.experiments.sweeping import checked, run_trials, train_trial
 
-    config = shared_flags.load_config(arguments)
     if arguments.trial == _FROM_THE_PARENT:
-        return _serve(config, arguments)
+        return _serve(arguments)
+    config = shared_flags.load_config(arguments)
     trials = choose(expand(config), arguments.trial)
     for key in arguments.overrides:
         if own := [trial.name for trial in trials if key in trial.change.overrides]:
@@ -73,7 +73,7 @@ def run(arguments: SimpleNamespace) -> None:
     return None
 
 
-def _serve(config: Any, arguments: SimpleNamespace) -> None:
+def _serve(arguments: SimpleNamespace) -> None:
     """Answers each trial with a line on standard output, which a researcher's `print` must therefore not reach."""
     from transformer.config.trials import expand
     from transformer.experiments.sweeping import train_trial
@@ -82,7 +82,7 @@ def _serve(config: Any, arguments: SimpleNamespace) -> None:
 
     answers, folder = os.dup(1), SweepFolder(arguments.workdir)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    trials = expand(config, folder.path)
+    trials = expand(shared_flags.load_config(arguments), folder.path)
     with job_flags.joined(arguments), programs.sharing():
         for line in sys.stdin:
             number, pause_at = map(int, line.split())

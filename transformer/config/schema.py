@@ -122,7 +122,7 @@ class ModelConfig:
     logit_cap: NonNegative = 0.0
     parametrization: Literal["standard", "mup"] = "standard"
     base_width: Count = 0
-    base_heads: Count = 0
+    base_d_k: Count = 0
     lora_rank: Tunable[Count] = 0
     lora_alpha: Tunable[NonNegative] = 0.0
     lora_maps: Tunable[LoraMaps] = ""
@@ -155,10 +155,10 @@ class ModelConfig:
     def _check(self) -> None:
         if not self.has_encoder and not self.has_decoder:
             raise UserError("model.num_encoder_layers and model.num_decoder_layers are both 0. Raise one.")
-        if (self.parametrization == "mup") != bool(self.base_width) or (self.base_heads and not self.base_width):
+        if (self.parametrization == "mup") != bool(self.base_width) or (self.base_d_k and not self.base_width):
             raise UserError(
                 "model.parametrization=mup needs model.base_width, the d_model at which the settings were tuned, and "
-                "nothing else reads it or model.base_heads. Set the first two together."
+                "nothing else reads it or model.base_d_k. Set the first two together."
             )
         if self.base_width and self.attention in ("plain", "dot"):
             raise UserError("model.parametrization=mup scales the attention's scores. Set model.attention=scaled_dot.")
@@ -253,8 +253,9 @@ class ModelConfig:
     @property
     def score_scale(self) -> float:
         """1/√d_k, which under muP falls as 1/d_k from the base's value."""
-        deepening = self.widening * (self.base_heads or self.num_heads) / self.num_heads
-        return 1.0 if self.attention == "dot" else self.attention_scale or (self.d_k * deepening) ** -0.5
+        grows = self.widening if self.d_k * self.num_heads == self.d_model else 1.0
+        deepening = self.d_k / self.base_d_k if self.base_d_k else grows
+        return 1.0 if self.attention == "dot" else self.attention_scale / deepening or (self.d_k * deepening) ** -0.5
 
     @property
     def lora_scale(self) -> float:

@@ -7,12 +7,13 @@ import collections
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from transformer import signals
 from transformer.config.metrics import is_better_low
 from transformer.config.trials import Trial
 from transformer.console import log
-from transformer.errors import UserError
+from transformer.errors import Stopped, UserError
 from transformer.runs.heartbeat import last_status
 from transformer.runs.metrics import read_metrics
 from transformer.runs.sweep_folder import SweepFolder
@@ -48,21 +49,31 @@ def score_at(step: int, trial: Trial, folder: SweepFolder) -> float | None:
     return logged[-1][f"valid_{name}"] * (1 if is_better_low(name) else -1)
 
 
-def better_half(step: int, trials: Sequence[Trial], folder: SweepFolder) -> list[Trial] | None:
-    """A trial's seeds stay together. It waits while others train, and gives None if nobody trains those that lag."""
-    deadline = 0.0
-    while lagging := [one for one in trials if score_at(step, one, folder) is None]:
-        if any(last_status(folder.workdir(one)).get("state") == "running" for one in lagging):
+def better_half(step: int, trials: Sequence[Trial], folder: SweepFolder, failed: Container[str]) -> list[Trial] | None:
+    """A trial's seeds stay together, and one that has failed comes last. None if nobody trains those that lag."""
+
+    def state_of(trial: Trial) -> str:
+        if score_at(step, trial, folder) is not None:
+            return "there"
+        return "failed" if trial.name in failed else last_status(folder.workdir(trial)).get("state", "")
+
+    has_company = any(state_of(one) not in ("there", "failed", "") for one in trials)
+    deadline = time.monotonic() + _HANDOVER_SECONDS * has_company
+    while lagging := {one.name: state for one in trials if (state := state_of(one)) not in ("there", "failed")}:
+        if "running" in lagging.values():
             deadline = time.monotonic() + _HANDOVER_SECONDS
-        elif time.monotonic() > deadline:
-            log.info(
-                f"The sweep pauses at step {step:,}, until {lagging[0].name} has reached it too. Then run it again."
-            )
+        elif time.monotonic() >= deadline:
+            log.info(f"The sweep pauses at step {step:,}, until {min(lagging)} has reached it too. Then run it again.")
             return None
-        time.sleep(_POLL_SECONDS)
+        with signals.handling(_stop, *signals.STOPPING):
+            time.sleep(_POLL_SECONDS)
     scores = collections.defaultdict(list)
     for trial in trials:
-        scores[trial.change.name].append(score_at(step, trial, folder) or 0.0)
+        scores[trial.change.name].append(math.inf if (score := score_at(step, trial, folder)) is None else score)
     kept = sorted(scores, key=lambda name: statistics.fmean(scores[name]))[: math.ceil(len(scores) / 2)]
     log.info(f"After step {step:,}, {len(kept)} of {len(scores)} trials go on: {'; '.join(kept)}.")
     return [trial for trial in trials if trial.change.name in kept]
+
+
+def _stop(number: int) -> None:
+    raise Stopped(number, "The same command goes on with the sweep.")

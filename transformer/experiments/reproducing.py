@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import statistics
@@ -61,7 +62,7 @@ def reproduce(
             log.info(f"Reproducing {one.run}.")
             with _with_its_code(one, trust_code), _where_it_began(one.run):
                 config = _config_again(one, copies, moved or {})
-                _require_same_data(one, config, copies[str(one.run)])
+                _require_same_data(one, config, copies[str(one.run)], trust_code)
                 train_to_a_result(config, copies[str(one.run)], trust_code=trust_code)
     noise = _noise_of_the_seed(originals)
     figures = [figure for one in originals for figure in _checked(one, copies[str(one.run)], noise)]
@@ -70,7 +71,7 @@ def reproduce(
 
 def find_originals(path: Location, moved: Mapping[str, str]) -> list[Original]:
     """The finished runs, each after its trained parents and teachers. An imported or saved one is used as it is."""
-    sweep, found = SweepFolder(path), dict[str, Original]()
+    sweep, found, numbers = SweepFolder(path), dict[str, Original](), itertools.count()
     trials = {str(Workdir(sweep.path / name)): name for name in sweep.read_index()["trials"]}
 
     def add(run: Workdir, name: str) -> None:
@@ -81,7 +82,7 @@ def find_originals(path: Location, moved: Mapping[str, str]) -> list[Original]:
             raise UserError(f"{run} has no results to reproduce. Name a run or a sweep that has finished training.")
         parents = {named: _parent(named, run, moved) for named in _named_runs(config)}
         for parent in (one for one in parents.values() if not one.read_config().has_only_weights):
-            add(parent, trials.get(str(parent), f".parents/{len(found)}-{parent.path.name}"))
+            add(parent, trials.get(str(parent), f".parents/{next(numbers)}-{parent.path.name}"))
         found[str(run)] = Original(run, config, name, parents)
 
     finished = {run: name for run, name in trials.items() if Workdir(run).results_file.exists()}
@@ -165,9 +166,9 @@ def _config_again(one: Original, copies: Mapping[str, Workdir], moved: Mapping[s
     return config
 
 
-def _require_same_data(one: Original, config: ConfigDict, copy: Workdir) -> None:
+def _require_same_data(one: Original, config: ConfigDict, copy: Workdir, trust_code: bool) -> None:
     try:
-        now = prepared(fitted(config, copy, trust_code=True)).hashes
+        now = prepared(fitted(config, copy, trust_code)).hashes
     except UserError as error:
         raise UserError(f"{error} If a file of {one.run} has moved, pass --moved=OLD=NEW.") from None
     for split, then in one.run.read_provenance()[-1]["data"].items():

@@ -49,14 +49,22 @@ def fit_variants(
     chosen = fields.listed(fields.convert(str, by, "--by"))
     for key in (key for key in chosen if key not in keys):
         raise UserError(f"--by has {key}, in which the runs do not differ. {suggest(key, keys)}")
-    variants = _variants(_points(groups, metric), chosen or [key for key in keys if key not in _NOT_OF_A_VARIANT])
+    variants = _variants(_points(groups, metric), chosen, [key for key in keys if key not in _NOT_OF_A_VARIANT])
     if baseline is not None:
         if baseline not in variants:
             raise UserError(f"With --scaling, --baseline names a variant. {suggest(str(baseline), variants)}")
         variants = {str(baseline): variants[str(baseline)]} | variants
 
+    doubts = [
+        f"{name} diverged in every trial at {tried[0].flops:.2g} FLOPs, and the fit leaves that budget out."
+        for name, budgets in variants.items()
+        for tried in budgets
+        if not _has_a_loss(tried)
+    ]
+    doubts += ["All the runs are of one variant. --by names the keys that tell yours apart."] * (len(variants) == 1)
+    variants = {name: list(filter(_has_a_loss, budgets)) for name, budgets in variants.items()}
     best = {name: [min(tried, key=lambda point: point.loss) for tried in budgets] for name, budgets in variants.items()}
-    doubts = [doubt for name in variants for doubt in _edges(name, variants[name], best[name])] + _unequal(variants)
+    doubts += [doubt for name in variants for doubt in _edges(name, variants[name], best[name])] + _unequal(variants)
     series = {name: _described(name, variants[name], best[name]) for name in variants}
     points = {name: np.array([(one.flops, one.loss) for one in own]) for name, own in best.items()}
     unfit = {name: fault for name in variants if (fault := _why_unfit(points[name]))}
@@ -85,16 +93,25 @@ def _points(groups: Groups, metric: str) -> list[Point]:
             )
             loss = statistics.fmean(run.scores.get(metric, math.inf) for run in ended)
             points.append(Point(name, first.settings, flops, loss))
-    if not any(math.isfinite(point.loss) for point in points):
+    if not _has_a_loss(points):
         raise UserError(f"No run has finished with a {metric}, so there is nothing to fit.")
     return points
 
 
-def _variants(points: list[Point], keys: Sequence[str]) -> dict[str, Budgets]:
-    """Each is named by what its rows' names share, and the others' lack."""
+def _variants(points: list[Point], chosen: Sequence[str], usual: Sequence[str]) -> dict[str, Budgets]:
+    """Each is named by what its rows' names share, and the others' lack.
+
+    Heads and d_ff grow with the model, so they make a variant only where one size has several shapes.
+    """
     alike = collections.defaultdict[str, list[Point]](list)
+    shapes = collections.defaultdict[object, dict[object, int]](dict)
     for point in points:
-        alike[",".join(f"{key.rpartition('.')[2]}={point.settings.get(key)}" for key in keys) or "all"].append(point)
+        size, shape = ([point.settings[f"model.{key}"] for key in keys] for keys in (_OF_THE_SIZE, _FOLLOWING_THE_SIZE))
+        values = [f"{key.rpartition('.')[2]}={point.settings.get(key)}" for key in chosen or usual]
+        of_its_size = shapes[*values, *size]
+        if (number := of_its_size.setdefault(tuple(shape), len(of_its_size))) and not chosen:
+            values.append(f"shape={number + 1}")
+        alike[",".join(values) or "base"].append(point)
 
     def shared(own: list[Point]) -> list[str]:
         return [part for part in own[0].name.split(",") if all(part in one.name.split(",") for one in own)]
@@ -110,7 +127,11 @@ def _by_budget(points: list[Point]) -> Budgets:
         if not budgets or point.flops > _SAME_BUDGET * budgets[-1][0].flops:
             budgets.append([])
         budgets[-1].append(point)
-    return [tried for tried in budgets if any(math.isfinite(point.loss) for point in tried)]
+    return budgets
+
+
+def _has_a_loss(tried: list[Point]) -> bool:
+    return any(math.isfinite(point.loss) for point in tried)
 
 
 def _described(name: str, budgets: Budgets, best: list[Point]) -> dict[str, Any]:

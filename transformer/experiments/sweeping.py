@@ -98,8 +98,9 @@ def run_trials(
     if len(pending) < len(trials):
         log.info(f"{len(trials) - len(pending)} of {len(trials)} trials have finished already.")
 
+    failed: list[str] = []
+
     def run_each(chosen: list[Trial], pause_at: int) -> None:
-        failed = []
         for trial in chosen:
             if len(trials) > 1:
                 log.info(f"Trial {trial.number}, {trial.name}")
@@ -112,19 +113,17 @@ def run_trials(
                 is_ours = isinstance(error, UserError | RunError)
                 log.warning(f"The trial {trial.name} failed: {error}", exc_info=not is_ours)
                 failed.append(trial.name)
-        if failed:
-            raise RunError(
-                f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them."
-            )
 
     alive = every_trial
     for step in rungs:
         run_each([one for one in pending if halving.score_at(step, one, folder) is None], step)
-        alive = halving.better_half(step, alive, folder) or []
-        numbers = {one.number for one in alive if not folder.workdir(one).has_diverged}
+        alive = halving.better_half(step, alive, folder, failed) or []
+        numbers = {one.number for one in alive if not (one.name in failed or folder.workdir(one).has_diverged)}
         if not (pending := [one for one in pending if one.number in numbers]):
             break
     run_each(pending, 0)
+    if failed:
+        raise RunError(f"{len(failed)} of {len(trials)} trials failed: {'; '.join(failed)}. Run again to retry them.")
     files = {trial.name: folder.workdir(trial).results_file for trial in trials}
     return {name: storage.read_json(file) for name, file in files.items() if file.exists()}
 

@@ -149,8 +149,9 @@ class _Filler:
         )
         if hasattr(spec, "position_encodings") and "embedding.positions" in self._weights:
             table = self._weights.get(f"embedding.{side}_positions", self._weights["embedding.positions"])
-            unused_rows = self._config.position_offset if self._config.positions == "learned" else 0
-            spec.position_encodings.encodings = table[unused_rows:]
+            if self._config.positions == "learned":
+                table = table[self._config.position_offset :] * self._config.widening**0.5
+            spec.position_encodings.encodings = table
         if self._config.embedding_norm:
             self._norm(spec.layernorm_embedding, f"embedding.norms.{side}")
         if self._config.norm != "post":

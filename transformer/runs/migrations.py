@@ -26,7 +26,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "experts_per_token": 2, "balance_weight": 0.01, "window": 0, "scan": "auto", "rotary_pairs": "interleaved",
         "rotary_scaling": 1.0, "rotary_wavelengths": [], "rotary_layers": "", "attention_scale": 0.0,
         "attention_cap": 0.0, "window_layers": "", "window_rotary_base": 0.0, "logit_cap": 0.0, "lora_alpha": 0.0,
-        "lora_maps": "", "parametrization": "standard", "base_width": 0, "base_heads": 0,
+        "lora_maps": "", "parametrization": "standard", "base_width": 0, "base_d_k": 0,
     },
     "data": {
         "synthetic": "", "directions": "", "temperature": 1.0, "source_prefix": "", "target_max_length": 0,
