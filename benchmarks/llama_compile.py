@@ -19,6 +19,7 @@ SETTINGS = {f"model.{key}": value for key, value in MODEL.items()} | {
     "data.max_length": 2048,
     "train.batch_tokens": 16_384,
     "train.frozen_dtype": "bfloat16",
+    "train.microbatches": 4,
     "train.remat": True,
     "optimizer.name": "adam",
     "mesh.tensor": 8,
@@ -27,6 +28,9 @@ SETTINGS = {f"model.{key}": value for key, value in MODEL.items()} | {
 config = resolve(transformer.load_config("pretrain", SETTINGS))
 result = plan(config, "v5e:8")
 print(f"{result['parameters']:,} parameters, of which {result['trained_parameters']:,} are trained.")
-print(f"The LoRA step, with 8 rows of 2,048 tokens: {result['bytes_per_device'] / 1e9:.2f} GB a device", flush=True)
+print(
+    f"The LoRA step, with 8 rows of 2,048 tokens in 4 microbatches: {result['bytes_per_device'] / 1e9:.2f} GB a device",
+    flush=True,
+)
 needed = decoding_bytes(config, make_mesh(config, find_target("v5e:8").devices), rows=16, given=512, slots=2048)
 print(f"Decoding 16 prompts of 512 tokens, with room for 2,048: {needed / 1e9:.2f} GB a device")

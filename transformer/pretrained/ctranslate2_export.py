@@ -76,7 +76,7 @@ def _model_spec(translator: Translator, parameters: dict[str, Any]) -> Any:
     from ctranslate2 import specs
 
     config, tokenizer = translator.config.model, translator.tokenizer
-    weights = {name: np.asarray(array) for name, array in parameters.items()}
+    weights = {name: np.array(array) for name, array in parameters.items()}  # It quantises them in place.
     length = max(_POSITIONS, translator.config.longest_example + translator.config.decode.max_extra_length)
     if fixed := FIXED_POSITIONS.get(config.positions):
         weights["embedding.positions"] = np.asarray(fixed(jnp.arange(length) + config.position_offset, config.d_model))
