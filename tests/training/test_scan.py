@@ -27,7 +27,14 @@ def step_of(**overrides):
         {"optimizer__name": "muon", "train__trainable": r"attention|layers\.1", "model__experts": 2},
         pytest.param({"model__lora_rank": 2, "model__num_encoder_layers": 2, "optimizer__ema_decay": 0.9}, marks=slow),
         pytest.param({"optimizer__name": "adafactor", "train__remat": True, "train__microbatches": 2}, marks=slow),
-        pytest.param({"optimizer__name": "examples.optax_optimizer:lion", "train__remat": "dots"}, marks=slow),
+        pytest.param(
+            {
+                "optimizer__name": "examples.optax_optimizer:lion",
+                "optimizer__options__b2": 0.99,
+                "train__remat": "dots",
+            },
+            marks=slow,
+        ),
     ],
 )
 def test_scan_gives_the_same_run_and_the_same_checkpoints(settings, tmp_path):
@@ -36,6 +43,7 @@ def test_scan_gives_the_same_run_and_the_same_checkpoints(settings, tmp_path):
     plain, scanned = tmp_path / "False", tmp_path / "True"
     for ours, theirs in zip(metrics(scanned), metrics(plain), strict=True):
         del ours["tokens_per_second"], theirs["tokens_per_second"]
+        assert ours.pop("flops") == pytest.approx(theirs.pop("flops"), rel=0.05)  # A loop cannot spare the first layer.
         assert ours == pytest.approx(theirs, abs=1e-4)
     weights = [weights_of(transformer.load(one, checkpoint="last")) for one in (plain, scanned)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-3), *weights)
