@@ -19,6 +19,7 @@ from transformer.inference.live import LiveModel
 from transformer.runs.outputs import Outputs
 from transformer.sharding.mesh import splits_weights
 from transformer.sharding.processes import share_out
+from transformer.tokenizers.protocol import Tokenizer
 
 Scores = dict[str, Any]
 
@@ -31,6 +32,8 @@ class Model(Protocol):
     def config(self) -> Config: ...
     @property
     def live(self) -> LiveModel: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
     def directed(self, source_language: str, target_language: str) -> "Model": ...
     def translate(self, sentences: Sequence[str], **options: Any) -> list[str]: ...
     def score_examples(self, pairs: Sequence[Pair], *, line_numbers: Sequence[int]) -> Sequence[Any]: ...
@@ -92,7 +95,13 @@ def evaluate(
 
     references = References.of(records, model.config.data.target_language, tokenize)
     scorers_of(metrics, references.language, tokenize)  # Refuses a wrong one before the work.
-    of_loss, translations = _measure_loss(model, records, **options), _shared_out(model, translate, len(records))
+    # Decoding reads a prompt's examples once, but the loss would read them again for every sentence.
+    of_loss = (
+        _of_loss(None) | {"sentences": len(records)}
+        if model.tokenizer.shots
+        else _measure_loss(model, records, **options)
+    )
+    translations = _shared_out(model, translate, len(records))
     scores = score_translations(translations, references, metrics) | of_loss | {"language": references.language}
     return scores, Outputs(translations, references)
 
