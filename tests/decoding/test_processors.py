@@ -63,6 +63,7 @@ def test_a_processors_state_follows_its_beam(translator, options):
             ]
 
 
+@pytest.mark.slow
 def test_the_example_forces_its_terms(translator):
     outputs = translator.translate(SOURCES, processors="examples.glossary:Glossary")
     assert [[term for term in glossary.TERMS.values() if term in text] for text in outputs] == [

@@ -12,6 +12,7 @@ TWO = "trial('short') + trial('long', {'train.steps': 400, 'train.checkpoint_eve
 BROKEN = "trial('broken', {'model.attention': 'tests.support.own_modules:Missing'})"
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_named_the_others_go_on_and_only_what_is_left_runs_again(tmp_path, capsys):
     config = transformer.load_config(sweep_file(tmp_path / "config.py", f"{BROKEN} + trial('fine')"))
     with pytest.raises(transformer.RunError, match="1 of 2 trials failed: broken"):

@@ -8,6 +8,7 @@ from transformer.corpora.sentences import join, split
 SENTENCES = ["The dog sees a cat.", "Today the king helps a man.", "A bird must find the cow."]
 
 
+@pytest.mark.slow
 def test_odd_white_space_gives_the_clean_lines_translation_unless_it_is_to_be_kept(translator):
     line = SENTENCES[1]
     odd = [line.replace(" ", "\u00a0"), line.replace(" ", "\t"), f"    {line} ", line.replace(" ", "   ")]

@@ -55,6 +55,7 @@ def test_a_forced_prefix(translator):
     assert all(line.startswith("Vielleicht 中") for line in translator.translate(SOURCES, prefix="Vielleicht 中"))
 
 
+@pytest.mark.slow
 def test_a_line_break_in_the_output_becomes_a_space(translator):
     assert translator.translate(SOURCES[:1], prefix="a\nb\u2028c\r\nd")[0].startswith("a b c d")
 
@@ -68,6 +69,7 @@ def test_perplexity_is_unsmoothed_and_of_each_piece(translator):
     assert translator.evaluate(PAIRS)["perplexity"] == pytest.approx(math.exp(-mean), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sample_depends_on_the_seed_and_the_line_and_not_on_the_batch(translator):
     options, lines = {"strategy": "sample", "temperature": 1.5}, SOURCES[:1] * 16
     samples = translator.translate(lines, **options)

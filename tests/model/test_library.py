@@ -12,6 +12,7 @@ from tests.support.configs import tiny_config
 from tests.support.models import decode_step, empty_cache
 
 
+@pytest.mark.slow
 def test_the_module_takes_lists_of_ids_and_decoding_leaves_it_as_it_was():
     model = transformer.Transformer(transformer.ModelConfig.of(tiny_config()), 11, 8, rngs=nnx.Rngs(0))
     source, target = transformer.Sequences.of([[5, 6, 7], [8]]), transformer.Sequences.of([[1, 9], [1, 4, 4]])

@@ -36,7 +36,15 @@ OWN_LAYERS = {
 }
 
 
-SLOW = ("biased-plain", "learned-dot-gelu", "odd-shapes", "own-attention", "rotary-additive")
+SLOW = (
+    "biased-plain",
+    "learned-dot-gelu",
+    "odd-shapes",
+    "own-attention",
+    "rotary-additive",
+    "own-attention-grouped",
+    "published",
+)
 
 
 @pytest.fixture(
@@ -242,6 +250,7 @@ def test_token_dropout_leaves_a_token_whole_or_only_its_position():
     assert is_dropped.mean() == pytest.approx(0.25, abs=0.02)
 
 
+@pytest.mark.slow
 def test_bfloat16_computes_in_bfloat16_and_stays_close():
     model_def, parameters = random_model()
     batch, low = one_a_row(random_pairs(model_def, LENGTHS), 12), with_config(model_def, dtype="bfloat16")

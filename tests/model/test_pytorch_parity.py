@@ -22,7 +22,9 @@ def model_and_batch(case):
     return model_def, parameters, one_a_row(random_pairs(model_def, [(3, 5), (8, 2), (5, 8)]), 8)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [one if one == "paper" else pytest.param(one, marks=pytest.mark.slow) for one in CASES]
+)
 def test_logits_loss_and_gradients_match_pytorch(case):
     model_def, parameters, batch = model_and_batch(case)
 

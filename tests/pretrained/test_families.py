@@ -159,6 +159,7 @@ def test_ctranslate2_gives_our_scores(name, published, tmp_path):
     assert sum(scored.log_probs) == pytest.approx(model.score(PAIRS[:1])[0].log_probability, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_imported_model_is_fine_tuned_with_its_prefix_compared_and_exported(published, tmp_path):
     transformer.import_model(published("t5").folder, tmp_path / "t5", source_prefix="to German. ")
     data = {"data.train": "toy:valid", "data.valid": "", "data.max_length": 64, "train.batch_tokens": 256}

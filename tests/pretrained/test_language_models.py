@@ -162,6 +162,7 @@ def test_generate_answers_a_file_of_prompts_and_stops_at_a_string(llama, publish
     assert llama.generate(["A cat?"], chat=True, max_tokens=9) == llama.generate([TALK[-1:]], max_tokens=9)
 
 
+@pytest.mark.slow
 def test_examples_are_shown_before_each_source_and_read_once(llama, monkeypatch):
     model, sources, read = llama.prompted("{source_language}: {source}", PAIRS[:2]), ["A dog.", "The cat sleeps."], []
     text = model.tokenizer.decode(model.tokenizer.framed(sources, "source")[0])

@@ -37,6 +37,7 @@ def test_the_average_is_of_the_last_scheduled_saves(trained, capsys):
     assert "average_last is 9, but the number of checkpoints to average is 3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_moving_average_is_that_of_every_step(tmp_path):
     transformer.train(tiny_config(optimizer__ema_decay=0.5, train__steps=3, train__checkpoint_every=1), tmp_path)
     steps = [weights(tmp_path, step) for step in (1, 2, 3)]

@@ -76,7 +76,8 @@ def test_format_1_has_only_its_provenance_to_know_its_data_by(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["imported", "lora", pytest.param("sweep/grouped", marks=pytest.mark.slow), "sweep/language"]
+    "name",
+    ["imported", "lora", *(pytest.param(f"sweep/{one}", marks=pytest.mark.slow) for one in ("grouped", "language"))],
 )
 def test_each_kind_of_run_of_format_2_has_its_weights_scores_text_and_next_losses(tmp_path, name):
     folder, expected = saved("2-kinds", tmp_path)

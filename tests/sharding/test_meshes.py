@@ -47,6 +47,7 @@ def assert_same_run(workdir, alone):
         pytest.param(4, {"mesh__fsdp": 4, "train__microbatches": 2, "train__remat": True}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_mesh_does_not_change_the_run_and_one_device_opens_it(alone, tmp_path, devices, overrides):
     assert "empty rows" in spawn(*command(tmp_path, **overrides), devices=devices).err
     assert_same_run(tmp_path, alone)

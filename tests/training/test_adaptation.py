@@ -132,6 +132,7 @@ def test_a_student_learns_the_mean_of_its_teachers_with_their_vocabulary(trained
     ("students_encoder", "teachers_encoder"),
     [(0, 1), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(1, 1), (1, 0)])],
 )
+@pytest.mark.slow
 def test_a_teacher_reads_each_source_with_its_own_prefix_and_architecture(
     trained, decoder_only, tmp_path, students_encoder, teachers_encoder
 ):

@@ -131,6 +131,7 @@ def test_a_noised_run_resumes_exactly_and_goes_on_with_its_wandb_run(tmp_path):
         assert repr(losses(tmp_path / "whole")[step]).encode() in file.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_does_not_stop_training(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
     assert transformer.train(tiny_config(train__callbacks="wandb"), tmp_path)["step"] == 6

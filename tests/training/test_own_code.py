@@ -154,6 +154,7 @@ def test_keys_that_would_do_nothing_are_refused(overrides, words):
     assert words in refusal("plan", *tiny_flags(**overrides))
 
 
+@pytest.mark.slow
 def test_the_cloud_gets_every_module_and_opening_the_run_needs_only_the_models(tmp_path):
     config = tiny(train__objective="a:b", train__callbacks="c:d,e:f", optimizer__name="g:h", optimizer__schedule="i:j")
     assert sorted(config.plugins) == ["a:b", "c:d", "e:f", "g:h", "i:j"]

@@ -46,6 +46,7 @@ def test_a_layer_that_sees_the_future_is_refused_before_training(tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_check_judges_a_configs_model(overrides, failed, decoding):
     names = ["causal", "packed examples", f"{decoding} decoding"]
     assert checked(**overrides) == {name: name not in failed for name in names}

@@ -56,7 +56,9 @@ def test_a_model_of_documents_writes_line_breaks(causal):
     "settings",
     [
         SPAN,
-        {"data__task": "masked_lm", "model__num_encoder_layers": 1, "model__num_decoder_layers": 0},
+        pytest.param(
+            {"data__task": "masked_lm", "model__num_encoder_layers": 1, "model__num_decoder_layers": 0}, marks=slow
+        ),
         pytest.param({"data__task": "span_corruption", "model__prefix_attention": True}, marks=slow),
         pytest.param({"data__task": "prefix_lm", "model__num_encoder_layers": 1}, marks=slow),
         pytest.param({"data__task": "prefix_lm", "model__prefix_attention": True}, marks=slow),

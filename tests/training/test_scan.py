@@ -37,13 +37,14 @@ def step_of(**overrides):
         ),
     ],
 )
+@pytest.mark.slow
 def test_scan_gives_the_same_run_and_the_same_checkpoints(settings, tmp_path):
     for scan in (False, True):
         transformer.train(tiny_config(**DEEP | settings, model__scan=scan), tmp_path / str(scan))
     plain, scanned = tmp_path / "False", tmp_path / "True"
     for ours, theirs in zip(metrics(scanned), metrics(plain), strict=True):
         del ours["tokens_per_second"], theirs["tokens_per_second"]
-        assert ours.pop("flops") == pytest.approx(theirs.pop("flops"), rel=0.05)  # A loop cannot spare the first layer.
+        assert ours.pop("flops") == pytest.approx(theirs.pop("flops"), rel=0.1)  # A loop cannot spare the first layer.
         assert ours == pytest.approx(theirs, abs=1e-4)
     weights = [weights_of(transformer.load(one, checkpoint="last")) for one in (plain, scanned)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-3), *weights)

@@ -83,6 +83,7 @@ def test_a_language_model_takes_a_source_as_its_prompt(language_model):
 
 
 @pytest.mark.parametrize("encoder_layers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_training_and_validation_weigh_a_researchers_examples(trained, tmp_path, encoder_layers):
     (tmp_path / "pairs.tsv").write_text("en\tde\n" + "".join(f"{a}\t{b}\n" for a, b in PAIRS[:2]))
     settings = {"data__task": f"{OWN}:there_and_back", "data__options__back": 0.25, "data__noise_variants": 1}

@@ -167,6 +167,7 @@ def test_the_data_may_move_and_change_format(copy, tmp_path):
     assert transformer.train(tiny_config(data__root=tmp_path, data__train="toy.tsv", train__steps=7), copy)["step"] == 7
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     compile_step = memory.compile_if_it_fits
 
