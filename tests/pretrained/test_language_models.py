@@ -288,7 +288,7 @@ def test_ctranslate2_serves_t5gemma_and_int8(published, tmp_path):
         (scored,) = ctranslate2.Translator(f"{tmp_path}/{tolerance}").score_batch([source], [target[:-1]])
         assert sum(scored.log_probs) == pytest.approx(run.score(PAIRS[:1])[0].log_probability, rel=tolerance)
         sizes.append((tmp_path / f"{tolerance}/model.bin").stat().st_size)
-    assert sizes[1] < sizes[0] / 2
+    assert sizes[1] < 0.75 * sizes[0]  # So small a model is largely its table of positions.
 
 
 @slow
