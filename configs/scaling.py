@@ -33,12 +33,12 @@ def get_config() -> ConfigDict:
     models = [
         one
         for name, block, widening in blocks
-        for width in (32, 48, 72)
+        for width in (24, 40, 64)
         for one in trial(
             f"{name},d_model={width}", block | {"model.d_model": width, "model.d_ff": round(widening * width)}
         )
     ]
-    budgets = [one for flops in (1, 2, 4, 8) for one in trial(f"flops={flops}e12", {"train.flops": flops * 1e12})]
-    config.sweep.trials = grid(budgets, models, {"optimizer.learning_rate": [4e-3, 8e-3, 1.6e-2]})
+    budgets = [one for flops in (0.5, 1, 2, 4) for one in trial(f"flops={flops}e12", {"train.flops": flops * 1e12})]
+    config.sweep.trials = grid(budgets, models, {"optimizer.learning_rate": [8e-3, 1.6e-2, 3.2e-2]})
     config.sweep.metric = "loss"
     return config

@@ -15,7 +15,7 @@ from transformer.launch.job import Job, is_mounted
 import transformer
 from transformer import imports, plugins, storage
 from transformer.config.fields import listed
-from transformer.config.metrics import ROUGE
+from transformer.config.metrics import ROUGE, is_learned
 from transformer.config.schema import Config, DataConfig
 from transformer.console import log
 from transformer.errors import UserError
@@ -120,8 +120,9 @@ def _extras(config: Config) -> list[str]:
     needs = {
         "wmt": "tfds:" in _corpora(config.data),
         "datasets": "hf:" in _corpora(config.data),
-        "pretrained": not config.data.vocabulary and isinstance(given_tokenizer(config), HuggingFaceTokenizer),
-        "rouge": any(name in ROUGE for name in config.train.all_metrics),
+        "pretrained": any(map(is_learned, config.metrics))
+        or (not config.data.vocabulary and isinstance(given_tokenizer(config), HuggingFaceTokenizer)),
+        "rouge": any(name in ROUGE for name in config.metrics),
         "wandb": "wandb" in listed(config.train.callbacks),
     }
     return [extra for extra, is_needed in needs.items() if is_needed]

@@ -43,6 +43,7 @@ ORDER = [
     "runs",
     "inference",
     "pretrained",
+    "learned",
     "training",
     "checks",
     "experiments",

@@ -38,7 +38,21 @@ def is_interactive() -> bool:
 
 def progress_bar(description: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar that leaves no trace, and stays out of log files."""
-    return tqdm(items, description, disable=not is_interactive(), leave=False, dynamic_ncols=True, **options)
+    is_shown = is_interactive() and _has_bars.get()
+    return tqdm(items, description, disable=not is_shown, leave=False, dynamic_ncols=True, **options)
+
+
+_has_bars = contextvars.ContextVar("has_bars", default=True)
+
+
+@contextlib.contextmanager
+def without_bars() -> Iterator[None]:
+    """For work that is one step of a bar."""
+    token = _has_bars.set(False)
+    try:
+        yield
+    finally:
+        _has_bars.reset(token)
 
 
 class _Tally:

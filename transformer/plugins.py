@@ -18,6 +18,7 @@ from transformer.errors import RunError, UserError
 
 _WHERE = "The module must be in the current directory or on PYTHONPATH, and is named without .py."
 _imported_modules: set[str] = set()
+LEARNED_METRICS = {"bertscore": "BERTScore", "comet": "COMET"}  # Before a colon, these name no module.
 
 
 class Attention(Protocol):
@@ -74,7 +75,7 @@ class Schedule(Protocol):
 class Metric(Protocol):
     """a finite number, or one for each sentence"""
 
-    def __call__(self, hypotheses: list[str], references: list[str], sources: list[str] | None) -> Any: ...
+    def __call__(self, hypotheses: list[str], references: list[str] | None, sources: list[str] | None) -> Any: ...
 
 
 class Callback(Protocol):
@@ -106,7 +107,7 @@ _PROTOCOLS: dict[str, Any] = _MODULES | {
 
 
 def is_plugin(value: str) -> bool:
-    return re.fullmatch(r"[\w.]+:\w+", value) is not None
+    return re.fullmatch(r"[\w.]+:\w+", value) is not None and value.partition(":")[0].lower() not in LEARNED_METRICS
 
 
 def load(key: str, reference: str) -> Any:
@@ -138,10 +139,15 @@ def load(key: str, reference: str) -> Any:
                 raise refusal(key, reference, f"has no method {method}")
             _require_accepts(key, reference, getattr(found, method), "self", *_arguments(getattr(protocol, method)))
     elif callable(found):
-        _require_accepts(key, reference, found, *arguments)
+        _require_accepts(key, reference, found, *arguments, **dict.fromkeys(extras_of(found) * (protocol is Objective)))
     else:
         raise refusal(key, reference, f"is {describe(found)}")
     return found
+
+
+def extras_of(objective: Any) -> list[str]:
+    """An objective gets the rejected targets, and the model as training began, if it has parameters of these names."""
+    return [name for name in ("rejected", "reference") if name in inspect.signature(objective).parameters]
 
 
 def refusal(key: str, reference: str, fault: str) -> UserError:

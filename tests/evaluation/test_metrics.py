@@ -2,11 +2,8 @@
 
 import json
 import random
-import re
-import sys
 import tracemalloc
 import unicodedata
-from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -203,31 +200,3 @@ def test_printing_says_what_the_perplexity_leaves_out_and_copes_with_missing_sco
     note, header, *rows = capsys.readouterr().out.splitlines()
     assert "2 targets of zh" in note and "paper_bleu" in header
     assert ["zh", "2", "-", "-", "-", "-", "5.00"] in map(str.split, rows)
-
-
-_COMET = """
-import argparse, json
-parser = argparse.ArgumentParser()
-for flag in ("--sources", "--references", "--model", "--gpus", "--to_json"):
-    parser.add_argument(flag, required=True)
-parser.add_argument("--translations", nargs="+")
-parser.add_argument("--quiet", action="store_true")
-given = parser.parse_args()
-lines = zip(*map(open, (given.sources, *given.translations, given.references)), strict=True)
-print("Predictions saved")
-with open(given.to_json, "w") as file:
-    json.dump({given.translations[0]: [{"COMET": float(mt == ref != src)} for src, mt, ref in lines]}, file)
-"""
-
-
-def test_the_manuals_comet_example_runs_a_program_of_another_environment(command, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    (tmp_path / "neural.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
-    (program := tmp_path / "comet/bin/comet-score").parent.mkdir(parents=True)
-    program.write_text(f"#!{sys.executable}{_COMET}")
-    program.chmod(0o755)
-    (tmp_path / "s").write_text("one\ntwo\n")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.syspath_prepend(tmp_path)
-    result = call(*command(["eins", "drei"], ["eins", "zwei"]), f"--source={tmp_path / 's'}", "--metrics=neural:comet")
-    assert json.loads(result.out)["neural:comet"] == 50

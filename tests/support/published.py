@@ -75,6 +75,12 @@ _MODULE = _GEMMA_2 | {"vocab_size": SIZE}
 TODAYS = LANGUAGE_MODELS | {"t5gemma": {"model_type": "t5gemma", "encoder": _MODULE, "decoder": _MODULE}}
 DECODERS = ("gpt2", *LANGUAGE_MODELS)
 EVERY_CONFIG = CONFIGS | TODAYS
+_BERT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+ENCODERS = {
+    "bert": _BERT | {"model_type": "bert", "max_position_embeddings": 96},
+    "roberta": _BERT | {"model_type": "roberta", "max_position_embeddings": 98, "type_vocab_size": 1},
+    "xlmr": _BERT | {"model_type": "xlm-roberta", "max_position_embeddings": 98, "layer_norm_eps": 1e-5},
+}
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content | trim }}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -85,7 +91,7 @@ def write_model(folder, name, shapes=None, **changes):
     """`shapes` are those of Transformers' tensors, by default as they were recorded."""
     folder.mkdir(parents=True)
     tokenizer_of(name, folder).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(EVERY_CONFIG[name] | {"vocab_size": SIZE} | changes))
+    (folder / "config.json").write_text(json.dumps((EVERY_CONFIG | ENCODERS)[name] | {"vocab_size": SIZE} | changes))
     save_file(random_tensors(name, shapes), folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -112,7 +118,12 @@ def tokenizer_of(name, folder):
         return library.MBart50Tokenizer([(piece, -1.0) for piece in (*specials[:3], *letters)])
     if name == "nllb":
         return library.NllbTokenizer(_numbered([*specials, *letters]), [])
-    if name == "bart":
+    if name == "bert":
+        pieces = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase), *".,[]"]
+        return library.BertTokenizer(_numbered(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]))
+    if name == "xlmr":
+        return library.XLMRobertaTokenizer([(piece, -1.0) for piece in (*specials, *letters, "<mask>")])
+    if name in ("bart", "roberta"):
         return library.RobertaTokenizer(_numbered([*specials, *sorted(ByteLevel.alphabet()), "<mask>"]), [])
     if name == "gpt2":
         return library.GPT2Tokenizer(_numbered(["<|endoftext|>", *sorted(ByteLevel.alphabet())]), [])

@@ -64,14 +64,16 @@ def _print_pairs(arguments: SimpleNamespace) -> None:
                 skipped += 1
             else:
                 printed += 1
-                print_json(
-                    {"source": pair[0], "target": pair[1]}
-                    | (
-                        {"messages": [*turns, {"role": "assistant", "content": pair[1]}]}
-                        if (turns := getattr(pair[0], "messages", ()))
-                        else {}
-                    )
-                )
+                print_json(_as_json(*pair))
         if not printed:
             raise UserError(f"{corpus.name} holds no pairs; {skipped:,} were blank on one side or both.")
         log.info(f"{corpus.name}: {printed:,} pairs. Skipped: {skipped:,} blank on one side or both.")
+
+
+def _as_json(source: str, target: str) -> dict[str, object]:
+    record: dict[str, object] = {"source": source, "target": target}
+    if hasattr(target, "rejected"):
+        record["rejected"] = target.rejected
+    if hasattr(source, "messages"):
+        record["messages"] = [*source.messages, {"role": "assistant", "content": target}]
+    return record

@@ -27,6 +27,9 @@ _LABELS = {
     "cer": "CER (lower is better)",
     "wer": "WER (lower is better)",
     "exact_match": "exact_match",
+    "bertscore": "BERTScore",
+    "comet": "COMET",
+    "reward": "reward of a sample",
 }
 _LEFT_OUT = {
     "unknown_sentences": "the vocabulary cannot spell",

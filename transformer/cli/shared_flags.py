@@ -35,6 +35,7 @@ _DECODING = {
     "top_k": "Samples from only this many of the most likely tokens. 0 is all.",
     "top_p": "Samples from only the most likely tokens that together reach this probability.",
     "samples": "How many samples MBR chooses among.",
+    "utility": "The metric that MBR chooses by.",
     "seed": "The seed of sampling.",
     "keep_whitespace": "true leaves a source's tabs, indents and runs of spaces as they are.",
     "batch_size": "Sentences decoded at once.",
@@ -45,7 +46,7 @@ def define_config(flags: Flags, *, required: bool = True) -> None:
     flags.text(
         "config",
         "A shipped name (quickstart, multi30k, multi30k_reference, base, big, table3, methods, finetune, "
-        "summarize, g2p, language_model, shakespeare, pretrain) or a path, with an optional :variant, "
+        "summarize, g2p, language_model, shakespeare, pretrain, scaling) or a path, with an optional :variant, "
         "or a run's workdir. Change any key with --config.KEY=VALUE.",
         required=required,
     )
@@ -107,8 +108,8 @@ def define_data(flags: Flags) -> None:
 def define_metrics(flags: Flags) -> None:
     flags.text(
         "metrics",
-        "A list of bleu, chrf, chrf++, ter, rouge, rougeLsum, exact_match, wer, cer, paper_bleu, token_bleu "
-        "and your own module:name.",
+        "A list of bleu, chrf, chrf++, ter, rouge, rougeLsum, exact_match, wer, cer, paper_bleu, token_bleu, "
+        "bertscore:MODEL, comet:CHECKPOINT and your own module:name.",
     )
     flags.text("tokenize", "BLEU's tokeniser, as sacreBLEU names it: 13a, intl, zh, char, none, flores200 and others.")
 

@@ -31,9 +31,9 @@ def run(arguments: SimpleNamespace) -> None:
 
 
 def _cells(run: dict[str, Any]) -> dict[str, str]:
-    from transformer.config.metrics import TITLES
+    from transformer.config.metrics import title_of
 
-    metric = TITLES.get(run["best_by"], run["best_by"])
+    metric = title_of(run["best_by"])
     return {
         "state": run["state"],
         "step": f"{run['step']:,}/{run['steps']:,}" if run["steps"] else "",

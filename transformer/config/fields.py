@@ -50,7 +50,7 @@ class Choice:
             return value
         known = {name.lower(): name for name in self.names}
         if value.lower() not in known:
-            raise UserError(f"{key} is {value!r}. {suggest(value, [*self.names, 'module:name'])}")
+            raise UserError(f"{key} is {value!r}. {suggest(value, [*filter(None, self.names), 'module:name'])}")
         return known[value.lower()]
 
 
@@ -62,6 +62,10 @@ def listed(value: str) -> list[str]:
 def listed_runs(value: str) -> list[str]:
     """A comma before `name=` separates nothing, since trials have folders such as rotary,seed=1."""
     return [item.strip() for item in re.split(r",(?![\w.]+=)", value) if item.strip()]
+
+
+def parent_and_teachers(init_from: str, teacher: str) -> list[str]:
+    return [name for name in (init_from, *listed_runs(teacher)) if name]
 
 
 def run_and_checkpoint(name: str) -> tuple[str, str | None]:

@@ -8,7 +8,15 @@ from ml_collections import ConfigDict
 
 from transformer.config import fields
 from transformer.config.metrics import USUAL
-from transformer.config.schema import ARCHITECTURES, RUNNING_TEXT, TASK_OPTIONS, Config, ModelConfig
+from transformer.config.schema import (
+    ARCHITECTURES,
+    OBJECTIVES,
+    OF_PREFERENCES,
+    RUNNING_TEXT,
+    TASK_OPTIONS,
+    Config,
+    ModelConfig,
+)
 from transformer.errors import UserError
 from transformer.plugins import is_plugin
 
@@ -23,6 +31,7 @@ ABOUT_SOURCES = (
     "source_prefix",
     "source_template",
 )
+_NOT_WITH_FEEDBACK = ("synthetic", "bpe_dropout", "case_noise", "copy_noise", "transform")
 _PRE_TRAINING = {"decoder-only": "causal_lm", "encoder-decoder": "span_corruption", "encoder-only": "masked_lm"}
 _SETTINGS = {
     "decoder-only": "model.num_encoder_layers=0",
@@ -73,6 +82,7 @@ def resolve(config: ConfigDict) -> Config:
     if is_unset("data.task"):
         has_source = given("data.source_language") or given("data.directions")
         data["task"] = "seq2seq" if has_source else _PRE_TRAINING[model.architecture]
+        data["task"] = "preference" if given("train.objective") in OF_PREFERENCES else data["task"]
     longest = given("data.max_length")
     if given("data.task") in RUNNING_TEXT:
         data["source_language"] = ""
@@ -89,7 +99,7 @@ def resolve(config: ConfigDict) -> Config:
     directions = resolved.data.every_direction
     if (resolved.data.source_language, resolved.data.target_language) not in directions:
         resolved = dataclasses.replace(resolved, data=resolved.data.towards(*directions[0]))
-    for check in (_check_task, _check_data, _check_together, _check_metrics, _check_objective):
+    for check in (_check_task, _check_data, _check_together, _check_objective, _check_feedback, _check_metrics):
         check(resolved)
     return resolved
 
@@ -105,8 +115,8 @@ def _check_task(config: Config) -> None:
         )
     if not data.has_own_task:
         _check_options(data.task, data.options)
-    if data.task == "seq2seq" and not data.source_language:
-        raise UserError(f"data.task=seq2seq needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
+    if not (data.is_running_text or data.has_own_task or data.source_language):
+        raise UserError(f"data.task={data.task} needs a data.source_language. Set it. {LANGUAGE_MODEL_ADVICE}")
     if data.prompted and model.has_encoder:
         raise UserError("data.prompted is for a decoder-only model, whose source is its prompt. Set it to false.")
     if not data.is_running_text:
@@ -153,6 +163,39 @@ def _check_objective(config: Config) -> None:
         re.compile(train.trainable)
     except re.error as error:
         raise UserError(f"train.trainable is {train.trainable!r}, which is no regular expression: {error}.") from None
+
+
+def _check_feedback(config: Config) -> None:
+    """Preferences and rewards, and the objectives that learn from them."""
+    data, train, objective = config.data, config.train, config.train.objective
+    is_own, of_preferences = is_plugin(objective), objective in OF_PREFERENCES
+    if of_preferences != (data.task == "preference") and not is_own:
+        raise UserError("data.task=preference goes with train.objective=dpo or cpo, or your own. Set both.")
+    if (objective in OBJECTIVES and not of_preferences) != bool(train.reward) and not is_own:
+        raise UserError(
+            "train.objective=minimum_risk or grpo, or your own, goes with a train.reward, such as chrf. Set both."
+        )
+    if train.reward and data.task not in ("seq2seq", "prompts"):
+        raise UserError(f"train.reward scores outputs for a source, not data.task={data.task}. Use seq2seq or prompts.")
+    if data.task == "prompts" and not train.reward:
+        raise UserError("data.task=prompts has no targets to learn. Set train.objective=grpo, and a train.reward.")
+    if not (train.reward or data.task == "preference"):
+        return
+    unsuited = [f"data.{key}" for key in _NOT_WITH_FEEDBACK if getattr(data, key)]
+    unsuited += ["data.target_template"] * bool(data.target_template and data.task != "seq2seq")
+    unsuited += ["train.flops"] * bool(train.flops and train.reward)
+    unsuited += ["train.metrics"] * bool(data.task == "prompts" and train.metrics)
+    unsuited += ["train.best_by"] * (data.task == "prompts" and train.best_by != "loss")
+    unsuited += ["data.directions"] * bool(data.task == "prompts" and data.directions)
+    if unsuited:
+        raise UserError(f"{unsuited[0]} cannot be used with data.task={data.task} and {objective}. Leave it out.")
+    of_sampling = fields.values_of(train.sampling) if train.reward else {}
+    known = [*OBJECTIVES.get(objective, train.options), *of_sampling]
+    for name, value in train.options.items():
+        if name not in known:
+            raise UserError(f"Nothing reads train.options.{name}. {objective} has {', '.join(known)}.")
+        if not is_own and not (isinstance(value, int | float) and value >= 0):
+            raise UserError(f"train.options.{name} is {value!r}; it must be a number, 0 or more.")
 
 
 def _check_data(config: Config) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from transformer.config import fields
 from transformer.config.fields import Choice, Inherited, Must, Resumable, Runtime, Tunable, listed
-from transformer.config.metrics import OF_THE_LOSS, ONE_METRIC, USUAL, metric_names
+from transformer.config.metrics import OF_THE_LOSS, REWARD, USUAL, Metrics, metric_names
 from transformer.errors import UserError
 from transformer.plugins import is_plugin
 
@@ -51,9 +51,11 @@ def _is_a_range(ends: tuple[float, ...]) -> bool:
     return not ends or (len(ends) == 2 and ends[0] < ends[1])
 
 
-# The architectures that can read each task's examples. All but the first are tasks of running text.
+# The architectures that can read each task's examples.
 ARCHITECTURES = {
     "seq2seq": ("encoder-decoder", "decoder-only"),
+    "preference": ("encoder-decoder", "decoder-only"),
+    "prompts": ("encoder-decoder", "decoder-only"),
     "causal_lm": ("decoder-only",),
     "prefix_lm": ("encoder-decoder", "decoder-only"),
     "span_corruption": ("encoder-decoder", "decoder-only"),
@@ -65,6 +67,18 @@ TASK_OPTIONS = {
     "span_corruption": {"noise_density": 0.15, "mean_span_length": 3.0},
     "masked_lm": {"noise_density": 0.15},
 }
+# The train.options of each built-in objective, whose file has their defaults, and of any that has a train.reward.
+OBJECTIVES = {"dpo": ("beta",), "cpo": ("beta", "alpha"), "minimum_risk": (), "grpo": ("beta",)}
+OF_PREFERENCES = ("dpo", "cpo")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The train.options that say what a step samples for its train.reward."""
+
+    prompts: Annotated[int, Must("from 1 to 65536", lambda n: 1 <= n <= 65536)] = 16
+    samples: Annotated[int, Must("from 2 to 1024", lambda n: 2 <= n <= 1024)] = 8
+    temperature: PositiveReal = 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,6 +132,7 @@ class ModelConfig:
     scale_embeddings: bool = True
     embedding_norm: bool = False
     scale_output: bool = False
+    output_transform: bool = False
     output_bias: bool = False
     logit_cap: NonNegative = 0.0
     parametrization: Literal["standard", "mup"] = "standard"
@@ -383,12 +398,13 @@ class TrainConfig:
     teacher: Resumable[str] = ""
     teacher_copies: tuple[str, ...] = fields.not_a_key(())  # Where the run keeps each teacher, once it does.
     teacher_weight: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
-    objective: Code = ""
+    objective: Annotated[str, Choice(("", *OBJECTIVES))] = ""
+    reward: Annotated[str, Metrics(("",))] = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     trainable: str = ""
     callbacks: Runtime[Callbacks] = ""
     metrics: Resumable[str] = ""
-    best_by: Annotated[str, Choice(("loss", *ONE_METRIC.names))] = "loss"
+    best_by: Annotated[str, Metrics(("loss",))] = "loss"
     log_every: Runtime[Positive]
     eval_every: Resumable[Positive]
     evals_per_bleu: Resumable[Positive] = 1
@@ -407,6 +423,18 @@ class TrainConfig:
         return [name for name in names if re.search(self.trainable, name)] if self.trainable else default
 
     @property
+    def learns_from(self) -> list[str]:
+        """Its parent and its teachers, each as WORKDIR or WORKDIR@CHECKPOINT."""
+        return fields.parent_and_teachers(self.init_from, self.teacher)
+
+    @property
+    def sampling(self) -> Sampling:
+        known = fields.field_types(Sampling)
+        return fields.build(
+            Sampling, {key: self.options[key] for key in known if key in self.options}, "train.options."
+        )
+
+    @property
     def passes(self) -> int:
         """How often a step runs its batch through the model."""
         return 2 if self.r_drop else 1
@@ -414,7 +442,7 @@ class TrainConfig:
     @property
     def all_metrics(self) -> list[str]:
         """What its translations are scored by."""
-        chosen = [] if self.best_by == "loss" else [self.best_by]
+        chosen = [name for name in (self.best_by, self.reward) if name not in ("loss", "")]
         return list(dict.fromkeys([*USUAL, *metric_names(self.metrics, "train.metrics"), *chosen]))
 
 
@@ -461,6 +489,7 @@ class DecodeConfig:
     top_k: Count = 0
     top_p: Annotated[float, Must("above 0 and at most 1", lambda x: 0 < x <= 1)] = 1.0
     samples: Annotated[int, Must("from 1 to 1024", lambda n: 1 <= n <= 1024)] = 16
+    utility: Annotated[str, Metrics(())] = "chrf"
     seed: Seed = 0
     keep_whitespace: bool
     split_sentences: bool
@@ -468,6 +497,12 @@ class DecodeConfig:
     dtype: Dtype = "auto"
     checkpoint: Checkpoint
     average_last: Positive
+
+    @property
+    def plugins(self) -> dict[str, list[str]]:
+        """The researcher's code that each key names, as far as the strategy runs it."""
+        is_own_utility = self.strategy == "mbr" and is_plugin(self.utility)
+        return {"processors": listed(self.processors), "utility": [self.utility] * is_own_utility}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -485,7 +520,7 @@ class SweepConfig:
 
     seeds: tuple[Seed, ...] = ()
     test: bool = False
-    metric: Annotated[str, Choice((*OF_THE_LOSS, *ONE_METRIC.names))] = "bleu"
+    metric: Annotated[str, Metrics((*OF_THE_LOSS, REWARD))] = "bleu"
     halving: tuple[Positive, ...] = ()
 
 
@@ -505,13 +540,18 @@ class Config:
         return [
             *self.training_plugins,
             *filter(is_plugin, [*listed(self.train.callbacks), *self.train.all_metrics]),
-            *listed(self.decode.processors),
+            *(name for names in self.decode.plugins.values() for name in names),
         ]
+
+    @property
+    def metrics(self) -> list[str]:
+        """Every one that training runs."""
+        return [*self.train.all_metrics, *[self.decode.utility] * (self.decode.strategy == "mbr")]
 
     @property
     def training_plugins(self) -> list[str]:
         """Those that the weights depend on."""
-        named = [self.data.task, self.data.transform, self.train.objective, self.train.best_by]
+        named = [self.data.task, self.data.transform, self.train.objective, self.train.reward, self.train.best_by]
         return [
             *self.model.plugins.values(),
             *filter(is_plugin, [*named, self.optimizer.name, self.optimizer.schedule]),
@@ -562,7 +602,12 @@ class Config:
     @property
     def padded_tokens(self) -> int:
         """What the decoder reads in a step, with padding. A batch that is run twice counts twice."""
-        return self.rows * self.row_lengths[1] * self.train.passes
+        return self.rows * self.row_lengths[1] * self.passes
+
+    @property
+    def passes(self) -> int:
+        """How many rows the model reads for each row of a batch."""
+        return 2 if self.data.task == "preference" else self.train.passes
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""

@@ -32,6 +32,7 @@ from transformer.corpora.languages import (
     numbered,
 )
 from transformer.corpora.names import listed_names, resolve_name, stated_languages, ways_to_split
+from transformer.corpora.preferences import Chosen
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.corpora.text import File, explaining_damage, plain_name
 from transformer.corpora.toy import read_toy
@@ -58,6 +59,8 @@ class Corpus:
 
 
 def nfc(text: str) -> str:
+    if isinstance(text, Chosen):
+        return Chosen(nfc(str(text)), nfc(text.rejected))
     return text if isinstance(text, Conversation) else unicodedata.normalize("NFC", text)
 
 

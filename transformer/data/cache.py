@@ -14,7 +14,7 @@ from transformer import storage
 from transformer.errors import UserError
 
 # Raise it whenever a change to reading or tokenising could change an entry.
-_VERSION = 8
+_VERSION = 9
 _SIZES = "sizes.json"  # Written last.
 _LOCAL_COPIES = "~/.cache/transformer/copies"
 

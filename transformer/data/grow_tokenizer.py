@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from transformer.console import progress_bar
+from transformer.corpora.preferences import Chosen
 from transformer.data.cache import cached
 from transformer.data.noise import Noise, noise_fingerprint
 from transformer.data.tokenising import chunks
@@ -34,7 +35,8 @@ def grow_tokenizer(tokenizer: Tokenizer, splits: AnySplits) -> Tokenizer:
         depends_on = [splits.fingerprint, tokenizer.sha256, noise_fingerprint(config), config.variants, framings]
         folder = cached(config.cache, "growth", [depends_on, config.add_pieces, config.vocabulary_sample], find)
         growth = Growth(*json.loads((folder / "growth.json").read_bytes()))
-    sentinels = [name for name in SENTINELS if not tokenizer.has(name)] if config.needs_sentinels else []
+    needs_sentinels = config.needs_sentinels and tokenizer.own_mask is None
+    sentinels = [name for name in SENTINELS if not tokenizer.has(name)] if needs_sentinels else []
     growth = growth._replace(languages=tokenizer.missing_languages(config), sentinels=sentinels)
     return tokenizer.grown(growth) if any(growth) else tokenizer
 
@@ -47,6 +49,7 @@ def _what_is_missing(tokenizer: Tokenizer, splits: AnySplits, framings: list[str
         pairs = Noise(splits.config, variant)(splits.training_pairs(dropped))
         for _, chunk in chunks(iter(progress_bar("Spelling", pairs, unit=" pairs", unit_scale=True)), dropped):
             sources, targets = zip(*chunk, strict=True)
+            targets += tuple(one.rejected for one in targets if isinstance(one, Chosen))
             missing |= tokenizer.missing_pieces(sources, "source") | tokenizer.missing_pieces(targets, "target")
             loses_spaces = loses_spaces or tokenizer.loses_spaces(targets)
     return Growth(sorted(missing), keeps_spaces=loses_spaces)

@@ -23,11 +23,12 @@ class Variant(NamedTuple):
 
     examples: Examples
     corpora: Sequence[tuple[int, float]]  # The size and weight of each, in order.
-    for_teachers: Sequence[Examples] = ()  # The same examples, as each teacher frames them.
+    # Laid out beside them: the same examples as each teacher frames them, or with their rejected targets.
+    companions: Sequence[Examples] = ()
 
 
 class Loader:
-    """The epochs take the variants in turn. `teachers` are the lengths of each one's rows."""
+    """The epochs take the variants in turn. `companions` are the lengths of each one's rows."""
 
     def __init__(
         self,
@@ -35,13 +36,13 @@ class Loader:
         rows: int,
         row_lengths: RowLengths,
         seed: int,
-        teachers: Sequence[RowLengths] = (),
+        companions: Sequence[RowLengths] = (),
     ) -> None:
         self._rows = rows
 
         @functools.lru_cache(2)  # All of a large corpus's plans would take gigabytes.
         def plan(number: int) -> _Plan:
-            return _Plan(variants[number], [row_lengths, *teachers], [seed, number] if number else [seed])
+            return _Plan(variants[number], [row_lengths, *companions], [seed, number] if number else [seed])
 
         self._plan = plan
         sizes = [plan(number).size for number in reversed(range(len(variants)))][::-1]
@@ -52,14 +53,18 @@ class Loader:
         self.target_share = float(first.lengths[:, 1].sum() / first.lengths_in(row_lengths[0] > 0)[:, 1].sum())
 
     @classmethod
-    def of(cls, variants: Sequence[Variant], config: Config, teachers: Sequence[RowLengths] = ()) -> "Loader":
-        return cls(variants, config.rows, config.row_lengths, config.seed, teachers)
+    def of(cls, variants: Sequence[Variant], config: Config, companions: Sequence[RowLengths] = ()) -> "Loader":
+        return cls(variants, config.rows, config.row_lengths, config.seed, companions)
+
+    def one_epoch(self, step: int, rows: Int[np.ndarray, " rows"]) -> tuple[Batch, ...]:
+        """As `batches`, with empty rows in place of the second epoch's."""
+        return self.batches(step, np.where((step - 1) * self._rows + rows < self.rows_per_epoch, rows, self._rows))
 
     def batch(self, step: int, rows: Int[np.ndarray, " rows"]) -> Batch:
         return self.batches(step, rows)[0]
 
     def batches(self, step: int, rows: Int[np.ndarray, " rows"]) -> tuple[Batch, ...]:
-        """These rows of the global batch at `step`, from 1, and then each teacher's. Rows past its end are empty."""
+        """These rows of the global batch at `step`, from 1, and then each companion's. Rows past its end are empty."""
         is_real, starts = rows < self._rows, self._variant_starts
         rounds, places = np.divmod((step - 1) * self._rows + np.minimum(rows, self._rows - 1), starts[-1])
         numbers = np.searchsorted(starts, places, side="right") - 1
@@ -91,7 +96,7 @@ class _Plan:
 
     def __init__(self, variant: Variant, row_lengths: Sequence[RowLengths], seed: list[int]) -> None:
         # Copies, so that the index that each builds is freed with the plan.
-        framings = [dataclasses.replace(one) for one in (variant.examples, *variant.for_teachers)]
+        framings = [dataclasses.replace(one) for one in (variant.examples, *variant.companions)]
         self._framings, self._seed, room = list(zip(framings, row_lengths, strict=False)), seed, row_lengths[0]
         # Each example gets room for its longest framing. A teacher's rows have a margin for one that fills a row.
         needs = functools.reduce(np.maximum, (one.lengths_in(has_encoder=room[0] > 0) for one in framings))

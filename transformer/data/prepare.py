@@ -16,7 +16,6 @@ from transformer import storage
 from transformer.config.resolving import LANGUAGE_MODEL_ADVICE
 from transformer.config.schema import Config, DataConfig
 from transformer.console import log
-from transformer.corpora.conversations import Conversation
 from transformer.corpora.directions import balanced_weights
 from transformer.corpora.languages import Languages
 from transformer.corpora.names import resolve_name
@@ -25,6 +24,7 @@ from transformer.data.batch import RowLengths
 from transformer.data.cache import cached
 from transformer.data.loader import Loader, Variant
 from transformer.data.noise import noise_fingerprint
+from transformer.data.records import Prompts, from_json, to_json
 from transformer.data.splits import Splits, describe
 from transformer.data.tasks import task_fingerprint
 from transformer.data.tokenising import read_examples, teachers_margin, tokenise, tokenizer_for
@@ -46,14 +46,19 @@ class PreparedData:
     hashes: dict[str, str]  # Of each split's content, whatever its format and place.
     folder: Path
     revisions: dict[str, str]  # Of each dataset on the Hub.
+    directions: list[Languages]  # Of each corpus.
 
     @property
     def fields(self) -> list[str]:
         """What a researcher's task adds to each batch."""
         return [name for name in self.variants[0].examples.values if name != "weights"]
 
-    def loader(self, config: Config, teachers: Sequence[RowLengths] = ()) -> Loader:
-        return Loader.of(self.variants, config, teachers)
+    def loader(self, config: Config, companions: Sequence[RowLengths] = ()) -> Loader:
+        return Loader.of(self.variants, config, companions)
+
+    def prompts(self, config: Config) -> Prompts:
+        corpora = [(one, *corpus) for one, corpus in zip(self.directions, self.variants[0].corpora, strict=True)]
+        return Prompts(self.folder, corpora, config.train.sampling.prompts, config.seed)
 
 
 def prepare(
@@ -95,7 +100,7 @@ def _prepare(
         for n, one in enumerate(teachers)
         if teachers_margin(data, one, tokenizer)
     }
-    task = [task_fingerprint(config, tokenizer), own_framings]
+    task = [task_fingerprint(config, tokenizer), own_framings, bool(config.train.reward)]
     limits = [data.max_lengths, config.longest_example, data.truncate, data.max_length_ratio]
     noise = [*noise_fingerprint(data), data.bpe_dropout, data.variants]
     folder = cached(data.cache, "tokens", [splits.fingerprint, task, limits, noise], build)
@@ -106,30 +111,26 @@ def _prepare(
         own = read_examples(folder / str(number), tokenizer, start)
         theirs = {n: read_examples(folder / f"{number}-teacher-{n}", tokenizer, start) for n in own_framings}
         corpora = list(zip(sizes, balanced_weights(splits.corpora, sizes, data.temperature), strict=True))
+        if data.task == "preference":
+            return Variant(own, corpora, [read_examples(folder / f"{number}-rejected", tokenizer, start)])
         return Variant(own, corpora, [theirs.get(n, own) for n in range(len(teachers))])
 
     summary = json.loads((folder / "summary.json").read_bytes())
     summaries = summary["variants"]
     variants = [read_variant(number, one["sizes"]) for number, one in enumerate(summaries)]
     held_out = {
-        split: [TextSet(name, Languages(*sides), list(map(_record, examples))) for name, sides, examples in sets]
+        split: [TextSet(name, Languages(*sides), list(map(from_json, examples))) for name, sides, examples in sets]
         for split, sets in summary["held_out"].items()
     }
     _report(splits, variants[0], summaries[0])
     hashes = _hashes(summaries, variants, held_out)
     dropped, cut = summaries[0]["dropped"], summaries[0]["cut"]
-    return PreparedData(tokenizer, variants, held_out, dropped, cut, hashes, folder, splits.revisions)
+    directions = [corpus.languages for corpus in splits.corpora]
+    return PreparedData(tokenizer, variants, held_out, dropped, cut, hashes, folder, splits.revisions, directions)
 
 
 def _as_json(held_out: dict[str, list[TextSet]]) -> Any:
-    def of_set(one: TextSet) -> Any:
-        return *one[:2], [(getattr(source, "messages", source), *targets) for source, *targets in one.records]
-
-    return {split: list(map(of_set, sets)) for split, sets in held_out.items()}
-
-
-def _record(saved: list[Any]) -> Any:
-    return saved[0] if isinstance(saved[0], str) else Conversation(saved[0]), *saved[1:]
+    return {split: [(*one[:2], list(map(to_json, one.records))) for one in sets] for split, sets in held_out.items()}
 
 
 def named_vocabulary(config: DataConfig) -> SentencePieceTokenizer | None:
@@ -144,14 +145,15 @@ def _hashes(summaries: list[Any], variants: list[Variant], held_out: dict[str, l
     ]
     contents: dict[str, Any] = {"train": train}
     for split, sets in held_out.items():
-        contents[split] = [example[:2] for one in sets if one.name == sets[0].name for example in one.records]
+        records = (record for one in sets if one.name == sets[0].name for record in one.records)
+        contents[split] = [(record[0], to_json(record)[1]) for record in records]
     return {split: hashlib.sha256(json.dumps(content).encode()).hexdigest() for split, content in contents.items()}
 
 
 def _report(splits: Splits, variant: Variant, summary: dict[str, Any]) -> None:
     config, pairs, dropped, cut = splits.config, variant.examples, summary["dropped"], summary["cut"]
     noised = f", in each of {config.variants} noised variants" if config.variants > 1 else ""
-    kind = "pairs" if config.task == "seq2seq" else "examples"
+    kind = {"seq2seq": "pairs", "preference": "preferences", "prompts": "prompts"}.get(config.task, "examples")
     log.info(
         f"{len(pairs.lengths):,} training {kind}, {len(pairs.tokens):,} tokens{noised}. Dropped: {describe(dropped)}."
     )

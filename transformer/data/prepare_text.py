@@ -48,7 +48,7 @@ def prepare_text(splits: DocumentSplits, tokenizer: Tokenizer, share: Share = AL
     """The shards depend on neither the task nor the length of a row, so runs that differ in those share them."""
     data = splits.config
     tokenizer = tokenizer.directed(data)
-    if data.needs_sentinels and not tokenizer.sentinels:
+    if data.needs_sentinels and not tokenizer.sentinels and tokenizer.own_mask is None:
         raise UserError(f"This vocabulary has no sentinels for {data.task}. A run of one step or more adds them.")
     noise = [*noise_fingerprint(data), data.bpe_dropout, data.variants]
     folder = entry(data.cache, "text", [splits.fingerprint, tokenizer.sha256, noise])

@@ -64,7 +64,15 @@ def masked_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Confi
     weights[chosen] = 1
     cuts = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
     columns = ([one.tolist() for one in np.split(values, cuts)] for values in (source, tokens, weights))
-    return list(map(Example, *columns))
+    examples, (before, after) = list(map(Example, *columns)), tokenizer.special_tokens["source"]
+
+    def framed(one: Example) -> Example:
+        """A published encoder reads each text between two tokens of its own."""
+        end = after if one.target[-1] != tokenizer.eos else ()
+        weights = np.pad(one.weights, (len(before), len(end))).tolist()
+        return Example([*before, *one.source, *end], [*before, *one.target, *end], weights)
+
+    return list(map(framed, examples)) if before else examples
 
 
 TASKS: dict[str, Callable[[list[Piece], Tokenizer, Rng, Config], list[Example]]] = {
@@ -72,9 +80,11 @@ TASKS: dict[str, Callable[[list[Piece], Tokenizer, Rng, Config], list[Example]]]
 }
 
 
-def window_length(config: Config) -> int:
+def window_length(config: Config, tokenizer: Tokenizer) -> int:
     """How many tokens of text fill `data.max_length` with the task's examples."""
     length, has_encoder = config.data.max_length, config.model.has_encoder
+    if config.data.task == "masked_lm" and tokenizer.special_tokens["source"].before:
+        return length - 2 - length // 32  # Each document starts with a token.
     if config.data.task != "span_corruption":
         return length * (2 if config.data.task == "prefix_lm" and has_encoder else 1)
 
@@ -125,4 +135,5 @@ def _corrupted(text: Piece, noise: int, spans: int, tokenizer: Tokenizer, rng: R
 @functools.lru_cache(2)
 def _ordinary_tokens(tokenizer: Any) -> Piece:
     special = [tokenizer.eos, tokenizer.start, tokenizer.unknown, tokenizer.mask, *tokenizer.never_written]
+    special += tokenizer.named_tokens().values()
     return np.setdiff1d(np.arange(tokenizer.size), [*special, *tokenizer.sentinels])

@@ -14,6 +14,8 @@ from transformer.corpora.corpus import Corpus, is_blank, nfc
 from transformer.corpora.directions import open_in_directions
 from transformer.corpora.languages import Languages, Pair, Record
 from transformer.corpora.names import named_sets
+from transformer.corpora.preferences import Chosen
+from transformer.corpora.prompts import open_prompts
 from transformer.corpora.sets import TextSet, read_set
 from transformer.errors import UserError
 
@@ -46,7 +48,8 @@ class Splits:
 
         config = self.config
         sets = {split: {name: of(one) for name, one in named.items()} for split, named in self._sets.items()}
-        return [of(self.corpora), sets, config.directions, config.seed, config.drop_duplicates, config.drop_overlap]
+        rules = [config.seed, config.drop_duplicates, config.drop_overlap, config.task == "preference"]
+        return [of(self.corpora), sets, config.directions, rules]
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -76,13 +79,14 @@ class Splits:
             both_sides = len(self.directions) > 1 or corpus.is_synthetic
             excluded = self._excluded(both_sides)
             for pair in corpus:
-                reason = "blank" if is_blank(pair, self._has_source) else None
+                rejected = self._rejected(pair, corpus)
+                reason = "blank" if is_blank(pair, self._has_source) or not all(map(str.strip, rejected)) else None
                 if excluded and not reason:
                     reason = excluded.get(self._source(pair)) or (
                         excluded.get(as_decoded(pair[1])) if both_sides else None
                     )
                 if not reason and self.config.drop_duplicates:
-                    digest = self._digest("\0".join((*corpus.languages, *pair)))
+                    digest = self._digest("\0".join((*corpus.languages, *pair, *rejected)))
                     reason = "duplicate" if digest in seen else None
                     seen.add(digest)
                 if reason:
@@ -140,6 +144,16 @@ class Splits:
             )
         return list(chosen.values())
 
+    def _rejected(self, pair: Pair, corpus: Corpus) -> list[str]:
+        if self.config.task != "preference" or is_blank(pair, has_source=True):
+            return []
+        if not isinstance(pair[1], Chosen):
+            raise UserError(
+                f"data.task=preference needs records with a prompt or a source, `chosen` and `rejected`, but "
+                f"{corpus.name} has one with no rejected output: {pair[0][:60]!r}."
+            )
+        return [pair[1].rejected]
+
     def _source(self, pair: Sequence[str]) -> str:
         return as_decoded(pair[0] if self._has_source else pair[1])
 
@@ -148,6 +162,8 @@ class Splits:
 
     def _open(self, names: str) -> list[Corpus]:
         config = self.config
+        if config.task == "prompts":
+            return open_prompts(names, self.directions[0], config.root, config.source_template)
         templates = config.source_template, config.target_template
         return open_in_directions(names, self.directions, config.root, config.download, templates)
 

@@ -1,15 +1,19 @@
-"""The tasks that make examples of records: `seq2seq`, and a researcher's own. Running text's are in pretraining.py."""
+"""The tasks that make examples of records: `seq2seq`, `preference` and a researcher's own.
+
+Those of running text are in pretraining.py.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from transformer import plugins
 from transformer.config.schema import Config
 from transformer.corpora.languages import Pair
+from transformer.corpora.preferences import Chosen
 from transformer.data.batch import Example
 from transformer.data.noise import code_fingerprint
 from transformer.tokenizers.protocol import Tokenizer
@@ -23,6 +27,16 @@ def seq2seq(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Op
     sources, targets = zip(*records, strict=True)
     examples = map(Example, tokenizer.framed(sources, "source"), tokenizer.framed(targets, "target"))
     return [as_a_conversation(one, pair, tokenizer) for one, pair in zip(examples, records, strict=True)]
+
+
+def preference(records: Sequence[Pair], tokenizer: Tokenizer, rng: Rng, options: Options) -> list[Example]:
+    """Two examples of each record: the chosen target, and then the rejected one. Only a last reply has a loss."""
+    both = [(source, text) for source, target in records for text in (target, cast(Chosen, target).rejected)]
+    sources, targets = (
+        tokenizer.framed([source for source, _ in records], "source"),
+        tokenizer.framed([text for _, text in both], "target"),
+    )
+    return [Example(sources[n // 2], tokenizer.last_reply(*pair) or targets[n]) for n, pair in enumerate(both)]
 
 
 def as_a_conversation(example: Example, pair: Pair, tokenizer: Tokenizer) -> Example:
@@ -40,6 +54,7 @@ def as_a_conversation(example: Example, pair: Pair, tokenizer: Tokenizer) -> Exa
 
 def make_task(config: Config) -> Callable[[Sequence[Pair], Tokenizer, Rng], list[Example]]:
     task: Task = _OwnTask(config) if config.data.has_own_task else seq2seq
+    task = preference if config.data.task == "preference" else task
     options = MappingProxyType(config.data.options)
     return lambda records, tokenizer, rng: task(records, tokenizer, rng, options)
 

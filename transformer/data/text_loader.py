@@ -34,7 +34,10 @@ class TextLoader:
     ) -> None:
         self._corpora, self._tokenizer, self._config = [tokens for tokens, _ in corpora], tokenizer, config
         self._row_lengths = [config.row_lengths, *teachers]
-        self._window, self._windows_a_row = window_length(config), config.data.row_length // config.data.max_length
+        self._window, self._windows_a_row = (
+            window_length(config, tokenizer),
+            config.data.row_length // config.data.max_length,
+        )
         self._windows = [-(-tokens.size // self._window) for tokens in self._corpora]
         counts = [max(round(windows * weight), 1) for windows, (_, weight) in zip(self._windows, corpora, strict=True)]
         self._starts = np.cumsum([0, *counts])
@@ -93,7 +96,7 @@ class TextLoader:
         return windows
 
     def _that_fit(self, examples: list[Example]) -> list[Example]:
-        """Among very many documents, span corruption's end tokens may not. The shortest then wait for another epoch."""
+        """Among very many documents, their special tokens may not. The shortest then wait for another epoch."""
         source, target = (length // self._windows_a_row for length in self._config.row_lengths)
         while True:
             sources, targets = sum(len(one.source) for one in examples), sum(len(one.target) for one in examples)

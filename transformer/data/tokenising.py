@@ -16,6 +16,7 @@ from transformer.corpora.directions import in_no_direction
 from transformer.corpora.languages import Pair
 from transformer.data.batch import Example, Examples
 from transformer.data.noise import Noise
+from transformer.data.records import write_records
 from transformer.data.splits import Splits
 from transformer.data.tasks import make_task
 from transformer.errors import UserError
@@ -63,11 +64,14 @@ def tokenise(
             examples = list(
                 map(Example, dropout([one.source for one in examples]), dropout([one.target for one in examples]))
             )
-        if data.truncate:
-            examples = [truncated(one, config, directed, cut) for one in examples]
-        made = Examples.of(examples, directed.start, with_values=data.has_own_task or data.chat)
-        keep = _within_limits(made.lengths, config, dropped)
+        examples = truncated_if_asked(examples, config, directed, cut)
+        made, *others = sides = as_sides(examples, config, directed)
+        keep = within_limits(sides, config, dropped)
         digest.update(_append(folder / str(variant), made, keep, tokenizer))
+        for rejected in others:
+            digest.update(_append(folder / f"{variant}-rejected", rejected, keep, tokenizer))
+        if config.train.reward:
+            write_records(folder, itertools.compress(chunk, keep))
         sizes[index] += int(keep.sum())
         has_loss = has_loss or any(np.any(one.weights) for one in examples)
         for number, teacher in enumerate(teachers):
@@ -86,7 +90,24 @@ def tokenise(
     return {"sizes": sizes, "dropped": +dropped, "cut": +cut, "sha256": digest.hexdigest()}
 
 
-def truncated(example: Example, config: Config, tokenizer: Tokenizer, cut: Counts) -> Example:
+def as_sides(examples: list[Example], config: Config, tokenizer: Tokenizer) -> list[Examples]:
+    """The examples as one, or for preferences the chosen ones and then the rejected."""
+    data, sides = config.data, 2 if config.data.task == "preference" else 1
+    return [
+        Examples.of(examples[side::sides], tokenizer.start, data.has_own_task or data.chat) for side in range(sides)
+    ]
+
+
+def truncated_if_asked(examples: list[Example], config: Config, tokenizer: Tokenizer, cut: Counts) -> list[Example]:
+    if not config.data.truncate:
+        return examples
+    examples = [_truncated(one, config, tokenizer, cut) for one in examples]
+    if config.data.task == "preference":  # Both targets must follow the same source.
+        return [one._replace(source=min(one.source, examples[n ^ 1].source, key=len)) for n, one in enumerate(examples)]
+    return examples
+
+
+def _truncated(example: Example, config: Config, tokenizer: Tokenizer, cut: Counts) -> Example:
     """Within the limit of each side, and of both together. `cut` counts what is lost."""
     target = tokenizer.cut(list(example.target), "target", config.data.max_lengths[1])
     room = max(min(config.data.max_length, config.longest_example - len(target)), 2)
@@ -139,7 +160,8 @@ def chunks(records: Iterator[tuple[int, Pair | None]], dropped: Counts) -> Itera
             yield index, chunk
 
 
-def _within_limits(lengths: np.ndarray, config: Config, dropped: Counts) -> np.ndarray:
+def within_limits(sides: Sequence[Examples], config: Config, dropped: Counts) -> np.ndarray:
+    lengths = np.maximum.reduce([one.lengths for one in sides])
     data, longer, shorter = config.data, lengths.max(axis=1), lengths.min(axis=1)
     faults = {
         "longer than data.max_length": longer > data.max_length,

@@ -1,17 +1,43 @@
 """Minimum Bayes risk: prefer the sample that agrees best with all the samples."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 
+from transformer.evaluation.metrics import scorer_of, utilities
+from transformer.evaluation.references import References
+
 _ORDERS = range(1, 7)
 _BETA = 2
+_PAIRS_AT_ONCE = 50_000
 
 
-def expected_chrf(samples: Sequence[str]) -> list[float]:
-    """Each sample's mean chrF with every sample, itself included, as the reference."""
-    return pairwise_chrf(samples).mean(axis=1).tolist()
+def expected_utilities(
+    groups: Sequence[Sequence[str]], sources: Sequence[str] | None, utility: str, language: str
+) -> list[list[float]]:
+    """Each sample's mean utility with every sample of its group, itself included, as the reference.
+
+    A utility that reads no reference scores each sample alone.
+    """
+    if utility == "chrf":
+        return [pairwise_chrf(samples).mean(axis=1).tolist() for samples in groups]
+    is_alone, found = scorer_of(utility, language).needs_references is False, []
+    together = max(_PAIRS_AT_ONCE // max(map(len, groups), default=1) ** 2, 1)
+    for first in range(0, len(groups), together):
+        own = {
+            n: (groups[n], [""] if is_alone else groups[n]) for n in range(first, min(first + together, len(groups)))
+        }
+        distinct = [(n, *pair) for n, sides in own.items() for pair in itertools.product(*map(dict.fromkeys, sides))]
+        numbers, hypotheses, others = zip(*distinct, strict=True)
+        references = References([] if is_alone else [others], language, sources and [sources[n] for n in numbers])
+        scores = dict(zip(distinct, utilities(utility, hypotheses, references).tolist(), strict=True))
+        found += [
+            [float(np.mean([scores[n, one, other] for other in right])) for one in given]
+            for n, (given, right) in own.items()
+        ]
+    return found
 
 
 def pairwise_chrf(texts: Sequence[str]) -> Float[np.ndarray, "hypotheses references"]:

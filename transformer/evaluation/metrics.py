@@ -1,25 +1,32 @@
 """Each metric by its name."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from transformer import plugins
-from transformer.config.metrics import ROUGE
+from transformer.config.metrics import ROUGE, Metrics, is_better_low, is_learned
 from transformer.errors import UserError
 from transformer.evaluation import sacre
 from transformer.evaluation.error_rates import error_rate, exact_match
 from transformer.evaluation.references import References
 from transformer.evaluation.rouge import rouge
-from transformer.evaluation.scorers import OfSentences, Scorer
+from transformer.evaluation.scorers import OfSentences, Scorer, require_references
 
 _NO_SOURCES = "\nIts `sources` were None. If it needs them, name their file with --source."
+_NO_REFERENCES = "\nIts `references` were None, because this text has none."
+
+Texts = Sequence[str]
 
 
 def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
     if plugins.is_plugin(name):
         return _own(name)
+    if is_learned(name):  # It runs a model, so its package stands above this one.
+        kind, _, model = name.partition(":")
+        return importlib.import_module(f"transformer.learned.{kind}").scorer(model)
     if name in ROUGE:
         return rouge(name)
     makers: dict[str, Callable[[], Scorer]] = {
@@ -34,6 +41,27 @@ def scorer_of(name: str, language: str, tokenize: str | None = None) -> Scorer:
         "cer": lambda: error_rate("cer"),
     }
     return makers[name]()
+
+
+def load_metric(name: str, language: str = "") -> Callable[..., list[float]]:
+    """Any metric, as a function of (hypotheses, references, sources) that gives a score for each sentence."""
+    scorer = scorer_of(name := Metrics(()).settle(name, "The metric"), language)
+
+    def metric(hypotheses: Texts, references: Texts | None = None, sources: Texts | None = None) -> list[float]:
+        given = [texts for texts in (hypotheses, references, sources) if texts is not None]
+        if any(isinstance(texts, str) or len(texts) != len(hypotheses) for texts in given):
+            raise UserError("A metric takes lists of texts, with one reference and one source for each hypothesis.")
+        if references is None:
+            require_references(name, scorer, "Pass one for each hypothesis.")
+        against = References([] if references is None else [references], language, sources)
+        return scorer.each(hypotheses, against).tolist() if len(hypotheses) else []
+
+    return metric
+
+
+def utilities(name: str, hypotheses: Texts, references: References) -> np.ndarray:
+    """Each sentence's score, negated for an error rate, so that higher is always better."""
+    return scorer_of(name, references.language).each(hypotheses, references) * (-1 if is_better_low(name) else 1)
 
 
 def remembering(scorer: Scorer) -> Scorer:
@@ -54,9 +82,9 @@ def _own(name: str) -> OfSentences:
         sources = references.sources and list(references.sources)
         try:
             with plugins.explaining_mistakes():
-                result = function(list(hypotheses), list(references.first), sources)
+                result = function(list(hypotheses), list(references.first) or None, sources)
         except UserError as error:
-            raise UserError(f"{error}{'' if sources else _NO_SOURCES}") from None
+            raise UserError(f"{error}{_NO_SOURCES * (not sources)}{_NO_REFERENCES * (not references.first)}") from None
         try:
             numbers = np.asarray(result, float)
         except (TypeError, ValueError):
@@ -67,4 +95,4 @@ def _own(name: str) -> OfSentences:
             )
         return numbers
 
-    return OfSentences(values)
+    return OfSentences(values, needs_references=None)

@@ -22,7 +22,7 @@ from transformer.storage import Location
 class References:
     """A sentence that lacks one of the further references has None there."""
 
-    streams: Sequence[Sequence[Any]]  # One for each reference, as long as the text.
+    streams: Sequence[Sequence[Any]]  # One for each reference, as long as the text. There may be none.
     language: str
     sources: Sequence[str] | None = None
     tokenize: str | None = None  # sacreBLEU's tokeniser, if not the language's usual one.
@@ -35,7 +35,7 @@ class References:
 
     @property
     def first(self) -> Sequence[str]:
-        return self.streams[0]
+        return self.streams[0] if self.streams else ()
 
     @functools.cached_property
     def writing(self) -> Writing:
@@ -72,11 +72,20 @@ def reference_streams(path: Location, language: str) -> list[list[Any]]:
 
 def read_system(path: Location, references: References, place: object) -> list[str]:
     """`place` is where the references came from."""
+    _require_as_many(lines := _column(path), path, references, place)
+    return lines
+
+
+def read_unreferenced(path: Location, language: str, source: Location | None) -> tuple[list[str], References]:
+    """A system's outputs, with no more than their sources to score them against."""
+    lines = _column(path)
+    return lines, References([], language, read_system(source, References([lines], language), path) if source else None)
+
+
+def _column(path: Location) -> list[str]:
     if is_table(file := _file(path)):
         raise UserError(f"{path} is a table. Give just its column of text, one sentence a line, in a .txt file.")
-    lines = _lines(file)
-    _require_as_many(lines, path, references, place)
-    return lines
+    return _lines(file)
 
 
 def _only_language(file: File) -> str:

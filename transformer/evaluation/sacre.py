@@ -88,7 +88,7 @@ def paper_bleu(language: str) -> OfCorpus:
                 "paper BLEU needs Moses' tokeniser, which breaks up this script's words. Use bleu or chrf."
             )
 
-    return OfCorpus(counts, on_tokens.of_totals, check)
+    return on_tokens._replace(counts=counts, check=check)
 
 
 def _script(references: References) -> str:
@@ -119,7 +119,14 @@ def _counted(metric_for: Callable[[References], Metric]) -> OfCorpus:
     def of_totals(totals: np.ndarray, references: References) -> float:
         return float(metric_for(references)._compute_score_from_stats(totals.tolist()).score)
 
-    return OfCorpus(counts, of_totals)
+    def of_a_sentence(own: np.ndarray, references: References) -> float:
+        """As sacreBLEU's sentence_bleu, BLEU is smoothed, and leaves out the orders that a short sentence lacks."""
+        if not isinstance(metric_for(references), BLEU):
+            return of_totals(own, references)
+        length, right_length, *ngrams = own.tolist()
+        return float(BLEU.compute_bleu(ngrams[:4], ngrams[4:], length, right_length, "exp", None, True).score)
+
+    return OfCorpus(counts, of_totals, of_a_sentence=of_a_sentence)
 
 
 def _signed(metric_for: Callable[[References], Metric]) -> OfCorpus:

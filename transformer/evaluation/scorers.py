@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.config.metrics import TITLES
+from transformer.config.metrics import TITLES, title_of
 from transformer.errors import UserError
 from transformer.evaluation.references import References
 
@@ -31,10 +31,17 @@ class OfCorpus(NamedTuple):
     of_totals: Callable[[np.ndarray, References], float]
     check: Callable[[Sequence[str], References], None] = _accept
     signature: Callable[[References], str] | None = None
+    of_a_sentence: Callable[[np.ndarray, References], float] | None = None  # If it is another function.
+    needs_references: bool = True
 
     def score(self, hypotheses: Sequence[str], references: References) -> float:
         self.check(hypotheses, references)
         return self.of_totals(self.counts(hypotheses, references).sum(axis=0), references)
+
+    def each(self, hypotheses: Sequence[str], references: References) -> np.ndarray:
+        self.check(hypotheses, references)
+        function = self.of_a_sentence or self.of_totals
+        return np.array([function(counts, references) for counts in self.counts(hypotheses, references)])
 
 
 class OfSentences(NamedTuple):
@@ -42,13 +49,27 @@ class OfSentences(NamedTuple):
 
     values: OfText
     check: Callable[[Sequence[str], References], None] = _accept
+    signature: Callable[[References], str] | None = None
+    needs_references: bool | None = True  # Of a researcher's metric, it is not known.
 
     def score(self, hypotheses: Sequence[str], references: References) -> float:
         self.check(hypotheses, references)
         return float(self.values(hypotheses, references).mean())
 
+    def each(self, hypotheses: Sequence[str], references: References) -> np.ndarray:
+        self.check(hypotheses, references)
+        if (values := self.values(hypotheses, references)).ndim:
+            return values
+        return np.array([self.values([one], references.among([n])).mean() for n, one in enumerate(hypotheses)])
+
 
 Scorer = OfCorpus | OfSentences
+
+
+def require_references(name: str, scorer: Scorer, remedy: str) -> None:
+    """For a text that has none."""
+    if scorer.needs_references:
+        raise UserError(f"{title_of(name)} needs references. {remedy}")
 
 
 def require_spaces(name: str, references: References) -> None:

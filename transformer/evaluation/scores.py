@@ -4,12 +4,12 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from transformer.config.metrics import USUAL
+from transformer.config.metrics import USUAL, key_of
 from transformer.console import log, warn_once
 from transformer.errors import UserError
 from transformer.evaluation.metrics import scorer_of
 from transformer.evaluation.references import References
-from transformer.evaluation.scorers import OfCorpus, Scorer, TooLong, Unscorable
+from transformer.evaluation.scorers import OfCorpus, Scorer, TooLong, Unscorable, require_references
 
 
 def scorers_of(metrics: Sequence[str], language: str, tokenize: str | None = None) -> dict[str, Scorer]:
@@ -17,7 +17,10 @@ def scorers_of(metrics: Sequence[str], language: str, tokenize: str | None = Non
         raise UserError("--metrics names none. Give a list such as bleu,chrf++.")
     if tokenize and "bleu" not in metrics:
         raise UserError("--tokenize is for BLEU alone. Add bleu to --metrics, or leave it out.")
-    return {name: scorer_of(name, language, tokenize) for name in metrics}
+    named = {key_of(name): name for name in metrics}
+    for name in set(metrics) - set(named.values()):
+        raise UserError(f"{name} and {named[key_of(name)]} would both be reported as {key_of(name)}. Keep one.")
+    return {key: scorer_of(name, language, tokenize) for key, name in named.items()}
 
 
 def require_scorable(references: References, metrics: Sequence[str]) -> None:
@@ -33,19 +36,20 @@ def score_translations(
 
     A metric that cannot score the text is left out, so that one runaway output does not end a training run.
     """
-    if len(hypotheses) != (count := len(references.first)):
-        raise UserError(f"There are {len(hypotheses):,} hypotheses and {count:,} references. They must pair up.")
-    if not count:
-        raise UserError("There is nothing to score: the references are empty.")
+    if references.streams and len(hypotheses) != len(references.first):
+        counts = f"{len(hypotheses):,} hypotheses and {len(references.first):,} references"
+        raise UserError(f"There are {counts}. They must pair up.")
+    if not (count := len(hypotheses)):
+        raise UserError(
+            f"There is nothing to score: the {'references' if references.streams else 'hypotheses'} are empty."
+        )
     every_scorer = scorers_of(metrics, references.language, references.tokenize)
+    for name, scorer in () if references.streams else every_scorer.items():
+        require_references(name, scorer, "Name their file with --reference.")
     scorers = _able(every_scorer, hypotheses, references, refuses_long)
     scores: dict[str, Any] = {name: scorer.score(hypotheses, references) for name, scorer in scorers.items()}
-    signatures = {
-        name: scorer.signature(references)
-        for name, scorer in scorers.items()
-        if isinstance(scorer, OfCorpus) and scorer.signature
-    }
-    if signatures:
+    signatures = {name: scorer.signature(references) for name, scorer in scorers.items() if scorer.signature}
+    if any(isinstance(scorers[name], OfCorpus) for name in signatures):
         _warn_of_decomposed_text(hypotheses, references)
     of_bleu = {"signature": signatures["bleu"]} if "bleu" in signatures else {}
     return scores | of_bleu | {"signatures": signatures, "sentences": count}

@@ -55,13 +55,18 @@ def _resampled(systems: list[np.ndarray], of_totals: Callable[[np.ndarray], floa
 
 def seed_p(scores: Sequence[float], baseline: Sequence[float], groups: Sequence[Sequence[float]]) -> float | None:
     """A two-sided t-test, with the variance among seeds pooled over all `groups`. None if none has two seeds."""
-    freedom = sum(len(group) - 1 for group in groups)
+    variance, freedom = pooled_variance(groups)
     if not freedom:
         return None
-    variance = sum(statistics.pvariance(group) * len(group) for group in groups) / freedom
     difference = abs(statistics.mean(scores) - statistics.mean(baseline))
     error = math.sqrt(variance * (1 / len(scores) + 1 / len(baseline)))
     return float(2 * stats.t.sf(difference / error, freedom)) if error else float(not difference)
+
+
+def pooled_variance(groups: Sequence[Sequence[float]]) -> tuple[float, int]:
+    """Within the groups, and its degrees of freedom."""
+    freedom = sum(len(group) - 1 for group in groups)
+    return sum(statistics.pvariance(group) * len(group) for group in groups) / (freedom or 1), freedom
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sacrebleu.metrics import CHRF
 
-from transformer.config.metrics import TITLES
+from transformer.config.metrics import title_of
 from transformer.evaluation.metrics import scorer_of
 from transformer.runs.outputs import Outputs
 
@@ -36,7 +36,7 @@ def analyse(systems: Mapping[str, Outputs | None], metric: str) -> dict[str, Any
         }
 
     return {
-        "metric": TITLES.get(metric, metric),
+        "metric": title_of(metric),
         "unit": f"{unit.capitalize()} in the {'source' if references.sources else 'reference'}",
         "buckets": {label: len(indices) for label, indices in buckets.items()},
         "sources": references.sources,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from transformer import storage
 from transformer.config import fields
-from transformer.config.metrics import OF_THE_LOSS, TITLES, metric_names
+from transformer.config.metrics import OF_THE_LOSS, REWARD, key_of, metric_names, title_of
 from transformer.console import log
 from transformer.errors import UserError, suggest
 from transformer.evaluation.metrics import remembering, scorer_of
@@ -18,7 +18,7 @@ from transformer.experiments import tables
 from transformer.experiments.records import Groups, Record, group_by_seed, read_runs, require_subset
 from transformer.experiments.scaling import fit_variants
 from transformer.experiments.significance import Significance
-from transformer.plugins import is_plugin
+from transformer.plugins import LEARNED_METRICS, is_plugin
 from transformer.runs.outputs import Outputs
 from transformer.storage import Location
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from transformer.plots.figures import Picture
 
 _CURVES = {"loss": "Training loss", "valid_perplexity": "Validation perplexity"}
+_ONLY_KEPT = (*OF_THE_LOSS, REWARD)  # Translations do not give these.
 _OF_EACH_METRIC = ("score", "score_sd", "interval", "difference", "p_test_set", "p_seeds", "p_corrected")
 
 
@@ -68,14 +69,14 @@ class Comparison:
         by_flops = all(run.flops for _, run in runs if run.logged) and any(
             run.config and run.config.train.flops for _, run in runs
         )
-        is_logged = any(f"valid_{self.metric}" in line for _, run in runs for line in run.logged)
-        score = self.metric if is_logged and self.metric not in OF_THE_LOSS else "bleu"
+        is_logged = any(f"valid_{key_of(self.metric)}" in line for _, run in runs for line in run.logged)
+        score = key_of(self.metric) if is_logged and self.metric not in OF_THE_LOSS else "bleu"
         panels: dict[str, list[Curve]] = {}
 
         def spent(run: Record, line: dict[str, float]) -> float:
             return line.get("flops", 0) / 1e12 if by_flops else run.padded_tokens(line["step"]) / 1e6
 
-        for key, title in (_CURVES | {f"valid_{score}": f"Validation {TITLES.get(score, score)}"}).items():
+        for key, title in (_CURVES | {f"valid_{score}": f"Validation {title_of(score)}"}).items():
             for name, run in runs:
                 column = f"{key}/{run.subset}" if run.subset and key != "loss" else key
                 if logged := [line for line in run.logged if column in line]:
@@ -134,9 +135,9 @@ def compare(
         remedy = "Sweep again with --config.sweep.test=true, or train" if split == "test" else "Train"
         raise UserError(f"No run has scored data.{split}. {remedy} with that key set.{_if_imported(records)}")
     usual = "loss" if scaling else next((run.metric for run in records if run.config), "bleu")
-    name, *_ = names = metric_names(fields.convert(str, metric or usual, "--metric"), "--metric", OF_THE_LOSS)
+    name, *_ = names = _metrics_named(fields.convert(str, metric or usual, "--metric"), records)
     # A researcher's code runs only when the caller names it.
-    scorers = {one: _scorer(one) for one in names if one not in OF_THE_LOSS and (metric or not is_plugin(one))}
+    scorers = {one: _scorer(one) for one in names if one not in _ONLY_KEPT and (metric or not is_plugin(one))}
     groups = group_by_seed([_scored(run, scorers) for run in records])
 
     settings = [runs[0].settings for runs in groups.values() if runs[0].config]
@@ -208,6 +209,13 @@ def _without_stale(records: list[Record], baseline: Location | None) -> tuple[li
 
 def _is_among(baseline: Location, runs: list[Record]) -> bool:
     return any(baseline in (run.name, run.path.name) or storage.locate(baseline) == run.path for run in runs)
+
+
+def _metrics_named(value: str, records: Sequence[Record]) -> list[str]:
+    """A learned metric with no model is the one that the runs were trained with."""
+    kept = {key_of(name): name for run in records[::-1] if run.config for name in run.config.train.all_metrics}
+    named = (kept.get(one.lower(), one) if one.lower() in LEARNED_METRICS else one for one in fields.listed(value))
+    return metric_names(",".join(named), "--metric", _ONLY_KEPT)
 
 
 def _scorer(metric: str) -> Callable[[str], Scorer]:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Container, Sequence
 
 from transformer import signals
-from transformer.config.metrics import is_better_low
+from transformer.config.metrics import is_better_low, key_of
 from transformer.config.trials import Trial
 from transformer.console import log
 from transformer.errors import Stopped, UserError
@@ -39,7 +39,7 @@ def require_validated(trials: Sequence[Trial], steps: Sequence[int]) -> None:
 
 def score_at(step: int, trial: Trial, folder: SweepFolder) -> float | None:
     """Lower is better. A trial that ended sooner has its last score, and None has not come so far."""
-    run, name = folder.workdir(trial), trial.config.train.best_by
+    run, name = folder.workdir(trial), key_of(trial.config.train.best_by)
     logged = [line for line in read_metrics(run) if f"valid_{name}" in line and line["step"] <= step]
     if not (logged and logged[-1]["step"] == step):
         if not run.results_file.exists():

@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from transformer import storage
-from transformer.config.metrics import OF_THE_LOSS
+from transformer.config.metrics import OF_THE_LOSS, REWARD, key_of
 from transformer.config.schema import Config
 from transformer.console import log
 from transformer.corpora.languages import means
@@ -87,17 +87,16 @@ class Record:
         """With other references than it was scored against, so that only its perplexity stands."""
         if not self.outputs:
             return self
+        sources = self.outputs.references.sources or references.sources
         if self.outputs.references.streams == references.streams:
-            own = dataclasses.replace(
-                self.outputs.references, sources=self.outputs.references.sources or references.sources
-            )
+            own = dataclasses.replace(self.outputs.references, sources=sources)
             return dataclasses.replace(self, outputs=Outputs(self.outputs.translations, own))
         if len(self.outputs.translations) != len(references.first):
             raise UserError(
                 f"{self.path} translated {len(self.outputs.translations):,} sentences, but --reference has "
                 f"{len(references.first):,}. Choose its text with --split and --set."
             )
-        references = dataclasses.replace(references, sources=self.outputs.references.sources or references.sources)
+        references = dataclasses.replace(references, sources=sources)
         scores = {key: self.scores[key] for key in OF_THE_LOSS if key in self.scores}
         return dataclasses.replace(self, scores=scores, outputs=Outputs(self.outputs.translations, references))
 
@@ -162,12 +161,15 @@ def _read(run: Workdir, entry: dict[str, Any], split: str, wanted: str | None) -
     results = {"diverged": True} if results.get("diverged") else results  # Its scores would only swamp the others.
     headline = results.get(split, {})
     subsets = dict(subsets_of(headline))
+    for one in (headline, *subsets.values()):  # A learned metric is compared only with the same model's.
+        one |= {name: one[key_of(name)] for name in config.train.all_metrics if key_of(name) in one}
     first_set = next(iter(headline.get("sets", {})), "")
     subset = _subset_named(wanted, subsets, first_set, config) if wanted else ""
     scores = {} if subset is None else subsets.get(subset, headline)
     stem = ".".join(filter(None, (split, subset or first_set)))
     language = scores.get("language", config.data.target_language)
     usual = "bleu" if config.train.best_by == "loss" else config.train.best_by
+    entry = entry | {"metric": REWARD} if config.data.task == "prompts" else entry
     return Record(
         path=run.path,
         name=entry["name"],

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import os
-import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,9 +20,11 @@ from transformer.config.loading import override
 from transformer.config.schema import Config, DataConfig, MeshConfig
 from transformer.console import log
 from transformer.errors import UserError
+from transformer.evaluation.significance import pooled_variance
 from transformer.experiments.sweeping import train_to_a_result
 from transformer.runs import code, resume
 from transformer.runs.configs import load_config
+from transformer.runs.lineage import recorded_parents
 from transformer.runs.metrics import read_metrics
 from transformer.runs.sweep_folder import SweepFolder
 from transformer.runs.workdir import Workdir
@@ -80,7 +81,8 @@ def find_originals(path: Location, moved: Mapping[str, str]) -> list[Original]:
         config = run.read_config()
         if not run.results_file.exists():
             raise UserError(f"{run} has no results to reproduce. Name a run or a sweep that has finished training.")
-        parents = {named: _parent(named, run, moved) for named in _named_runs(config)}
+        named = (fields.run_and_checkpoint(one)[0] for one in config.train.learns_from)
+        parents = {one: _parent(one, run, moved) for one in named}
         for parent in (one for one in parents.values() if not one.read_config().has_only_weights):
             add(parent, trials.get(str(parent), f".parents/{next(numbers)}-{parent.path.name}"))
         found[str(run)] = Original(run, config, name, parents)
@@ -104,16 +106,9 @@ def figures_of(run: Workdir) -> dict[str, float]:
     return dict(numbers(storage.read_json(run.results_file), ""))
 
 
-def _named_runs(config: Config) -> list[str]:
-    named = [config.train.init_from, *fields.listed_runs(config.train.teacher)]
-    return [fields.run_and_checkpoint(name)[0] for name in named if name]
-
-
 def _parent(name: str, child: Workdir, moved: Mapping[str, str]) -> Workdir:
     """A trial's parent lies beside it, wherever the sweep's folder has gone."""
-    is_sibling = child.parents_file.exists() and any(
-        fields.run_and_checkpoint(one)[0] == Path(name).name for one in storage.read_json(child.parents_file)
-    )
+    is_sibling = any(fields.run_and_checkpoint(one)[0] == Path(name).name for one in recorded_parents(child))
     place = child.path.parent / Path(name).name if is_sibling else _now_at(name, moved)
     with _where_it_began(child):
         if not (parent := Workdir(place)).config_file.exists():
@@ -188,9 +183,8 @@ def _noise_of_the_seed(originals: Sequence[Original]) -> dict[str, float]:
             seeds.setdefault((figure, family), []).append(value)
     noise = {}
     for figure in {figure for figure, _ in seeds}:
-        groups = [values for (name, _), values in seeds.items() if name == figure]
-        if freedom := sum(len(group) - 1 for group in groups):
-            variance = sum(statistics.pvariance(group) * len(group) for group in groups) / freedom
+        variance, freedom = pooled_variance([values for (name, _), values in seeds.items() if name == figure])
+        if freedom:
             noise[figure] = min(float(stats.t.isf(_NOISE_LEVEL / 2, freedom)), 5) * math.sqrt(2 * variance)
     return noise
 

@@ -32,8 +32,8 @@ class Significance:
         outputs = next((run.outputs for run in self.groups[self.baseline] if run.outputs), None)
         if not (self.scorer and outputs):
             return None
-        describe = getattr(self.scorer(outputs.references.language), "signature", None)
-        return describe and describe(outputs.references)
+        describe = self.scorer(outputs.references.language).signature
+        return describe(outputs.references) if describe else None
 
     def _row(self, name: str, keys: list[str]) -> dict[str, Any]:
         runs, first, metric = self.groups[name], self.groups[name][0], self.metric

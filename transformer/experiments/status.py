@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from transformer import storage
-from transformer.config.metrics import is_better_low
+from transformer.config.metrics import is_better_low, key_of
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.runs.heartbeat import last_status
@@ -85,7 +85,8 @@ def _progress(config: Config, logged: list[dict[str, float]], is_finished: bool)
         "steps": 0 if config.has_only_weights else config.train.steps,
         "best_by": best_by,
     }
-    if scores := {line["step"]: line[f"valid_{best_by}"] for line in logged if f"valid_{best_by}" in line}:
+    key = f"valid_{key_of(best_by)}"
+    if scores := {line["step"]: line[key] for line in logged if key in line}:
         best_step = (min if is_better_low(best_by) else max)(scores, key=scores.__getitem__)
         progress |= {"best_score": scores[best_step], "best_step": best_step}
     progress["best_bleu"] = max((line["valid_bleu"] for line in logged if "valid_bleu" in line), default=None)

@@ -171,7 +171,7 @@ def _require_needs(trial: Trial) -> None:
 def _parents(trial: Trial) -> list[str]:
     """The other trials that it starts or learns from, as FOLDER or FOLDER@CHECKPOINT."""
     train = trial.config.train
-    named = [str(train.get("init_from") or ""), *fields.listed_runs(str(train.get("teacher") or ""))]
+    named = fields.parent_and_teachers(*(str(train.get(key) or "") for key in ("init_from", "teacher")))
     return [name.rpartition("/")[2] for name in named if fields.run_and_checkpoint(name)[0] in trial.needs.values()]
 
 

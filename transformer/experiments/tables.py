@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from transformer.config.metrics import LEVEL, OF_THE_LOSS, TITLES, is_better_low
+from transformer.config.metrics import LEVEL, OF_THE_LOSS, TITLES, is_better_low, is_learned, title_of
 from transformer.errors import UserError, suggest
 
 BY_SUFFIX = {"txt": "text", "md": "markdown", "tex": "latex", "csv": "csv", "json": "json", "html": "html"}
@@ -68,7 +68,13 @@ def _cells(columns: Columns) -> Cells:
 
 def _number(metric: str) -> str:
     """A researcher's may be of any scale."""
-    return "{:.2f}" if metric in (*TITLES, "perplexity") else "{:.4f}" if metric in OF_THE_LOSS else "{:.4g}"
+    return (
+        "{:.2f}"
+        if metric in (*TITLES, "perplexity") or is_learned(metric)
+        else "{:.4f}"
+        if metric in OF_THE_LOSS
+        else "{:.4g}"
+    )
 
 
 def _flops(count: float | None) -> str:
@@ -106,7 +112,7 @@ def _paper(comparison: dict[str, Any], chosen: Columns) -> str:
         number, each = _number(metric), [row["metrics"][metric] for row in rows]
         scores = [one["score"] for one in each if one["score"] is not None]
         best = number.format((min if is_better_low(metric) else max)(scores, default=0))
-        title = _one_line(TITLES.get(metric, metric))
+        title = _one_line(title_of(metric))
         cells[0].append(title.translate(_LATEX) + r" $\downarrow$" * is_better_low(metric))
         notes += [f"{title}: {signature}"] * bool(signature)
         for line, row, one in zip(cells[1:], rows, each, strict=True):
@@ -129,7 +135,7 @@ def _paper(comparison: dict[str, Any], chosen: Columns) -> str:
 
 def _for_reading(comparison: dict[str, Any]) -> tuple[Columns, list[str]]:
     """The columns and the notes below them. A column with nothing in it is left out."""
-    rows, metric = comparison["rows"], TITLES.get(comparison["metric"], comparison["metric"])
+    rows, metric = comparison["rows"], title_of(comparison["metric"])
     baseline = next(row for row in rows if row["name"] == comparison["baseline"])
     keys = _short_keys(list(baseline["settings"]))
     usual = next((row for row in (baseline, *rows) if _is_run(row)), baseline)  # A file has no settings.
@@ -182,7 +188,7 @@ def _for_reading(comparison: dict[str, Any]) -> tuple[Columns, list[str]]:
     }
     for name in list(comparison["metrics"])[1:]:
         scores = (row["metrics"][name]["score"] for row in rows)
-        columns[TITLES.get(name, name)] = ["" if one is None else _number(name).format(one) for one in scores]
+        columns[title_of(name)] = ["" if one is None else _number(name).format(one) for one in scores]
     subsets = [] if comparison["set"] else dict.fromkeys(subset for row in rows for subset in row["sets"])
     for subset in subsets:
         columns[f"{metric} {subset}"] = [

@@ -101,12 +101,12 @@ def evaluate(
         if model.tokenizer.shots
         else _measure_loss(model, records, **options)
     )
-    translations = _shared_out(model, translate, len(records))
+    translations = shared_out(model, translate, len(records))
     scores = score_translations(translations, references, metrics) | of_loss | {"language": references.language}
     return scores, Outputs(translations, references)
 
 
-def _shared_out(model: Model, work: Callable[[range], Sequence[Any]], count: int) -> list[Any]:
+def shared_out(model: Model, work: Callable[[range], Sequence[Any]], count: int) -> list[Any]:
     """Processes that split the weights do all of it together."""
     return list(work(range(count))) if splits_weights(model.live.mesh) else share_out(work, count)
 
@@ -119,8 +119,8 @@ def _measure_loss(model: Model, records: Sequence[Record], **options: Any) -> Sc
         return [one.document or (*one, one.unknown) for one in scored]
 
     if model.config.data.is_running_text and not any(record[0] for record in records):
-        return _of_documents([Measured(*one) for one in _shared_out(model, score, len(records))], records)
-    scored = [one[:3] for one in _shared_out(model, score, len(records))]
+        return _of_documents([Measured(*one) for one in shared_out(model, score, len(records))], records)
+    scored = [one[:3] for one in shared_out(model, score, len(records))]
     kept = [(total, tokens) for total, tokens, _ in scored if total is not None]
     loss = -math.fsum(total for total, _ in kept) / (sum(tokens for _, tokens in kept) or 1) if kept else None
     unknown = sum(bool(count) for *_, count in scored)

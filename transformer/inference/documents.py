@@ -32,7 +32,7 @@ def measure_documents(
     """The task's noise follows from `data.seed` and the document's number, so it is the same in every validation."""
     cut = [list(passages(of_texts([text]))) for text in texts]
     ids = iter(encoded([passage for document in cut for passage in document], tokenizer))
-    width, examples, starts, sizes = window_length(config), list[Example](), list[int](), []
+    width, examples, starts, sizes = window_length(config, tokenizer), list[Example](), list[int](), []
     for document, line in zip(cut, lines, strict=True):
         own = itertools.chain.from_iterable(itertools.islice(ids, len(document)))
         tokens, before = np.array([tokenizer.eos, *own, *[tokenizer.eos] * with_end]), len(examples)

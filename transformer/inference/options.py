@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformer.config import fields
-from transformer.config.metrics import metric_names
+from transformer.config.metrics import TITLES, metric_names
 from transformer.config.schema import Config, DataConfig, DecodeConfig
 from transformer.corpora import templates
 from transformer.corpora.conversations import SPEAKERS
 from transformer.corpora.languages import find_label, lacking, means
 from transformer.errors import UserError, suggest
 from transformer.inference.texts import one_text
-from transformer.plugins import is_plugin
 from transformer.tokenizers.protocol import Tokenizer
 
 _SAMPLING = ("sample", "mbr")
@@ -28,6 +27,7 @@ _USED_BY = {
     "top_p": _SAMPLING,
     "seed": _SAMPLING,
     "samples": ("mbr",),
+    "utility": ("mbr",),
 }
 
 
@@ -60,9 +60,9 @@ def require_nbest(config: DecodeConfig, count: int) -> None:
 
 
 def chosen_metrics(config: Config, asked: str | Sequence[str] | None) -> list[str]:
-    """By default the run's own, but for a researcher's, whose code runs only when the caller names it."""
+    """By default the run's own, but for a researcher's code and learned metrics, which run only when named."""
     if asked is None:
-        return [name for name in config.train.all_metrics if not is_plugin(name)]
+        return [name for name in config.train.all_metrics if name in TITLES]
     if not config.translates:
         raise UserError("A language model is scored by its loss alone. Leave out --metrics.")
     return metric_names(fields.convert(str, asked, "--metrics"), "--metrics")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -24,11 +24,20 @@ _SHORTEST_ROW = 128
 
 
 def log_probabilities(ensemble: Ensemble, examples: Examples) -> Float[np.ndarray, " examples"]:
-    """With their loss weights. An example lies in a row that is not much longer than it needs."""
+    """With their loss weights."""
+    lengths, totals = examples.lengths_in(ensemble.has_encoder)[:, 1], np.zeros(len(examples.lengths))
+    for indices, batch in packed(ensemble, examples):
+        per_token = np.asarray(_of_tokens(ensemble, ensemble.split_rows(batch))) * batch.weights
+        owners = np.repeat(np.arange(len(indices)), lengths[indices])
+        totals[indices] = np.bincount(owners, per_token[batch.target.segments > 0])
+    return totals
+
+
+def packed(ensemble: Ensemble, examples: Examples) -> Iterator[tuple[Int[np.ndarray, " count"], Batch]]:
+    """Each batch, after the indices of its examples in order. An example's row is not much longer than it needs."""
     lengths = examples.lengths_in(ensemble.has_encoder)
     longest = ensemble.max_length * (2 if not ensemble.has_encoder and examples.lengths[:, 0].any() else 1)
     needs = np.array([round_up(length, _SHORTEST_ROW) for length in lengths.max(axis=1).tolist()])
-    totals = np.zeros(len(needs))
     for need in np.unique(needs).tolist():
         chosen = np.flatnonzero(needs == need)
         length = min(need, longest) if lengths[chosen].max() <= longest else need
@@ -39,12 +48,7 @@ def log_probabilities(ensemble: Ensemble, examples: Examples) -> Float[np.ndarra
         most_rows = max(_TOKENS_A_DEVICE // length, 1) if their_rows.any() else 1
         rows, order = most_rows * ensemble.row_shards, np.argsort(their_rows, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(their_rows[order] // rows)) + 1):
-            indices = chosen[places]
-            batch = examples.batch(indices, their_rows[places] % rows, rows, row_lengths)
-            per_token = np.asarray(_of_tokens(ensemble, ensemble.split_rows(batch))) * batch.weights
-            owners = np.repeat(np.arange(len(indices)), lengths[indices, 1])
-            totals[indices] = np.bincount(owners, per_token[batch.target.segments > 0])
-    return totals
+            yield chosen[places], examples.batch(chosen[places], their_rows[places] % rows, rows, row_lengths)
 
 
 def _target_row(lengths: Int[np.ndarray, "examples 2"], row_length: int) -> int:

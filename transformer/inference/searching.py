@@ -10,9 +10,10 @@ from transformer import plugins
 from transformer.config.fields import listed
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import progress_bar
-from transformer.decoding.mbr import expected_chrf
+from transformer.decoding.mbr import expected_utilities
 from transformer.decoding.stops import Stops, before_any
 from transformer.errors import UserError
+from transformer.evaluation.metrics import scorer_of
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.options import require_nbest
 from transformer.inference.requests import Request
@@ -23,7 +24,7 @@ _processors: dict[Any, Any] = {}  # A search is compiled for each object, so eac
 
 
 class Hypothesis(NamedTuple):
-    """`score` ranks it: the log-probability over the length penalty, or for MBR the expected chrF."""
+    """`score` ranks it: the log-probability over the length penalty, or for MBR the expected utility."""
 
     text: str
     score: float
@@ -62,12 +63,17 @@ class Searcher:
     def search(self, ensemble: Ensemble, requests: Sequence[Request], count: int) -> list[list[Hypothesis]]:
         """Each text starts with its request's prefix."""
         require_nbest(self.decode, count)
+        if self.decode.strategy == "mbr":
+            scorer_of(self.decode.utility, self.config.data.target_language)  # Refuses a wrong one before the work.
         draws = {"beam": 1, "sample": count, "mbr": self.decode.samples}[self.decode.strategy]
         rows, processors = [one._replace(draw=draw) for one in requests for draw in range(draws)], self._processors()
         with progress_bar("Decoding", total=len(rows), unit=" rows", delay=1) as bar, plugins.explaining_mistakes():
             found = search(ensemble, self.tokenizer, rows, self.decode, processors, count, bar.update)
         groups = ([one for row in found[start : start + draws] for one in row] for start in range(0, len(rows), draws))
-        return [self._ranked(group, request)[:count] for group, request in zip(groups, requests, strict=True)]
+        each = list(map(self._as_text, groups, requests))
+        if self.decode.strategy == "mbr":
+            each = self._by_utility(each, [request.text for request in requests])
+        return [sorted(hypotheses, key=lambda one: -one.score)[:count] for hypotheses in each]
 
     def reaches_its_limit(self, best: Hypothesis, request: Request) -> bool:
         if len(best.pieces) < request.limit:
@@ -95,7 +101,7 @@ class Searcher:
         stops = self._stops
         return (*own, once(stops, lambda tokenizer: Stops(stops, tokenizer.token_bytes()))) if stops else own
 
-    def _ranked(self, found: list[Found], request: Request) -> list[Hypothesis]:
+    def _as_text(self, found: list[Found], request: Request) -> list[Hypothesis]:
         if not found or any(math.isnan(one.score) for one in found):
             if self.decode.processors:
                 raise UserError(
@@ -104,9 +110,15 @@ class Searcher:
             raise UserError("The model's probabilities are not finite. Choose an earlier --checkpoint.")
         given = len(request.prefix) if self._stops else 0
         texts = ["".join(self.text_after(one.tokens[:given], one.tokens[given:])) for one in found]
-        scores = expected_chrf(texts) if self.decode.strategy == "mbr" else [one.score for one in found]
-        hypotheses = [
-            Hypothesis(text, score, one.log_probability, self.tokenizer.pieces(one.tokens))
-            for text, score, one in zip(texts, scores, found, strict=True)
+        return [
+            Hypothesis(text, one.score, one.log_probability, self.tokenizer.pieces(one.tokens))
+            for text, one in zip(texts, found, strict=True)
         ]
-        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
+
+    def _by_utility(self, groups: list[list[Hypothesis]], sources: list[str]) -> list[list[Hypothesis]]:
+        texts = [[one.text for one in group] for group in groups]
+        scores = expected_utilities(texts, sources, self.decode.utility, self.config.data.target_language)
+        return [
+            [one._replace(score=score) for one, score in zip(*both, strict=True)]
+            for both in zip(groups, scores, strict=True)
+        ]

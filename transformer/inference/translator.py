@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from transformer.config.fields import listed
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import counting_lines, warn_of_line
 from transformer.corpora.conversations import Conversation, read_messages
@@ -377,8 +376,9 @@ class Translator:
         return list(map(of_pair, pairs, lines))
 
     def _searcher(self, config: DecodeConfig, options: Mapping[str, Any]) -> Searcher:
-        if self.origin and config.processors and "processors" not in options:
-            code.require_trust(self.origin.workdir, listed(config.processors), self.origin.trust_code)
+        unnamed = [name for key, names in config.plugins.items() if key not in options for name in names]
+        if self.origin and unnamed:
+            code.require_trust(self.origin.workdir, unnamed, self.origin.trust_code)
         return Searcher(self.config, config, self.tokenizer, self.live.most_positions)
 
     def _as_a_line(self, text: str) -> str:

@@ -1,5 +1,7 @@
 """The linear map from the decoder's output to logits."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
@@ -19,17 +21,26 @@ class Head(struct.PyTreeNode):
     bias: Float[Array, " vocab"] | None = None
     scale: float = struct.field(pytree_node=False, default=1.0)
     cap: float = struct.field(pytree_node=False, default=0.0)
+    transform: Any = None  # A module that x goes through first.
 
     @property
     def vocab_size(self) -> int:
         return len(self.table)
 
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
-        return self._biased(product("...d,vd->...v", x * self.scale, self.table))
+        return self._biased(product("...d,vd->...v", self.transformed(x)[0] * self.scale, self.table))
+
+    def transformed(self, x: Float[Array, "*batch d_model"]) -> tuple[Float[Array, "*batch d_model"], "Head"]:
+        """With the linear map that is left to apply."""
+        return (x, self) if self.transform is None else (self.transform(x), self.replace(transform=None))
+
+    def at_temperature(self, temperature: float) -> "Head":
+        bias = None if self.bias is None else self.bias / temperature
+        return self.replace(bias=bias, scale=self.scale / temperature, cap=self.cap / temperature)
 
     def of_few(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """The same, and on a CPU quicker for a few rows."""
-        logits = thin_product(x.reshape(-1, x.shape[-1]) * self.scale, self.table)
+        logits = thin_product(self.transformed(x)[0].reshape(-1, x.shape[-1]) * self.scale, self.table)
         return self._biased(logits.reshape(*x.shape[:-1], -1))
 
     def _biased(self, logits: Array) -> Array:

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from transformer.config.schema import ModelConfig
 from transformer.data.batch import Sequences
 from transformer.kernels.head import Head
-from transformer.model.blocks import Activations, Dropout, make_norm
+from transformer.kernels.matmul import products_in
+from transformer.model.blocks import ACTIVATIONS, Activations, Dropout, Linear, make_norm
 from transformer.model.positions import FIXED_POSITIONS
 from transformer.sharding.rules import constrain
 from transformer.tokenizers.protocol import Side
@@ -39,6 +41,7 @@ class Embedding(nnx.Module):
                 self.source_positions = table(rows, None)
         self.token_dropout = Dropout(config.token_dropout, rngs=rngs)
         self.norms = nnx.Dict({side: make_norm(config) for side in sides if config.embedding_norm})
+        self.transform = OutputTransform(config, rngs=rngs) if config.output_transform else None
         self.output_bias = nnx.Param(jnp.zeros(vocab_size), axes=("vocab",)) if config.output_bias else None
 
     @jax.named_scope("embedding")
@@ -61,4 +64,18 @@ class Embedding(nnx.Module):
 
     def head(self) -> Head:
         bias = None if self.output_bias is None else self.output_bias[...]
-        return Head(self.untied.get("output", self.table)[...], bias, self.config.output_scale, self.config.logit_cap)
+        table = self.untied.get("output", self.table)[...]
+        return Head(table, bias, self.config.output_scale, self.config.logit_cap, self.transform)
+
+
+class OutputTransform(nnx.Module):
+    """BERT's, before the logits."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        self.activation = config.activation
+        self.linear = Linear(config.d_model, config.d_model, ("embed", None), bias=True, rngs=rngs)
+        self.norm = make_norm(config)
+
+    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        with products_in(x.dtype):
+            return self.norm(ACTIVATIONS[self.activation](self.linear(x)))

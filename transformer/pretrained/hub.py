@@ -11,34 +11,36 @@ from etils import epath
 
 from transformer import storage
 from transformer.errors import UserError, one_line
+from transformer.pretrained.tensors import INSTALL_PYTORCH
 
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "source.spm", "target.spm", "spiece.model"),
-    *("sentencepiece.bpe.model", "tokenizer.model", "chat_template.jinja"),
+    *("sentencepiece.bpe.model", "tokenizer.model", "vocab.txt", "chat_template.jinja"),
 )
+_FIRST = ("config.json", "hparams.yaml")  # Of a model of Transformers', and of COMET's.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Repository:
     """A file is fetched when it is first asked for, so a model that must be refused costs no large download."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, *, is_of_transformers: bool = True) -> None:
         self.name, self._folder = model, Path(model).expanduser()
         self.revision: str | None = None
         self._asked = revision
         if self._folder.is_dir():
             if revision:
                 raise UserError(f"--revision is for a model on the Hub, and {model} is a folder. Leave it out.")
-            self._names = {file.name for file in self._folder.iterdir()}
+            self._names = _names_in(self._folder)
         elif self._folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise UserError(
-                f"--model ({model}) is not a folder. Name one with a config.json, or OWNER/NAME on the Hub."
+                f"The model {model} is not a folder. Name one with a config.json, or OWNER/NAME on the Hub."
             )
         else:
             with _explaining_the_hub(model):
                 self._names = self._names_on_the_hub()
-        if self._names.isdisjoint(("config.json", "adapter_config.json")):
+        if is_of_transformers and self._names.isdisjoint(("config.json", "adapter_config.json")):
             raise UserError(f"{model} has no config.json, so it is no model of Transformers'.")
 
     def has(self, name: str) -> bool:
@@ -53,7 +55,7 @@ class Repository:
 
         with _explaining_the_hub(self.name):
             file = Path(huggingface_hub.hf_hub_download(self.name, name, revision=self._asked))
-        self.revision = file.parent.name  # The cache's folder is named for the commit.
+        self.revision = file.parts[-1 - len(Path(name).parts)]  # The cache's folder is named for the commit.
         return file
 
     def json(self, name: str) -> dict[str, Any]:
@@ -73,8 +75,7 @@ class Repository:
         if first.startswith("pytorch") and not importlib.util.find_spec("torch"):
             raise UserError(
                 f"{self.name} has only {first}. Many models on the Hub have a pull request that adds safetensors, "
-                "which --revision=refs/pr/NUMBER imports. Or install PyTorch's CPU build, which leaves JAX's CUDA "
-                "libraries alone: pip install torch --index-url https://download.pytorch.org/whl/cpu"
+                f"which --revision=refs/pr/NUMBER imports. Or {INSTALL_PYTORCH}"
             )
         names = self.json(first).get("weight_map", {}).values() if first.endswith(".json") else [first]
         return [self.file(name) for name in sorted(set(names))]
@@ -87,13 +88,18 @@ class Repository:
         try:
             found = huggingface_hub.model_info(self.name, revision=self._asked, timeout=30)
         except Exception as error:  # The network fails in the words of several libraries.
-            cached = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._asked)
-            if not isinstance(cached, str) or isinstance(error, errors.RepositoryNotFoundError):
+            tried = (huggingface_hub.try_to_load_from_cache(self.name, one, revision=self._asked) for one in _FIRST)
+            cached = next((path for path in tried if isinstance(path, str)), None)
+            if cached is None or isinstance(error, errors.RepositoryNotFoundError):
                 raise
             self._folder = Path(cached).parent
-            return {file.name for file in self._folder.iterdir()}
+            return _names_in(self._folder)
         self.revision = found.sha or "main"
         return {file.rfilename for file in found.siblings or ()}
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {str(file.relative_to(folder)) for file in (*folder.iterdir(), *folder.glob("checkpoints/*"))}
 
 
 @contextlib.contextmanager

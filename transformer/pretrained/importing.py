@@ -12,7 +12,7 @@ import numpy as np
 from transformer import storage
 from transformer.config import fields
 from transformer.config.resolving import resolve
-from transformer.config.schema import Config
+from transformer.config.schema import Config, ModelConfig
 from transformer.console import log
 from transformer.corpora.languages import is_language, means
 from transformer.errors import UserError, one_line
@@ -55,16 +55,9 @@ def import_model(
     """
     folder = Workdir(workdir)
     saving.require_new(folder)
-    library, repository = import_transformers(), Repository(os.fspath(model), revision)
-    adapter, repository = _adapter_and_base(repository, base)
-    stated = repository.json("config.json")
-    family = family_named(stated.get("model_type"), repository.name)
-    family.require_understood(stated)
-    try:
-        theirs = library.CONFIG_MAPPING[family.model_type](**copy.deepcopy(stated)).to_dict()
-    except Exception as error:  # Transformers checks a config in many ways.
-        raise UserError(f"The config.json of {repository.name} is not valid: {one_line(error)}") from None
-    ours = model_config(family.our_values(theirs))
+    import_transformers()
+    adapter, repository = _adapter_and_base(Repository(os.fspath(model), revision), base)
+    family, stated, theirs, ours = read_config(repository)
 
     settings = _generation_settings(
         repository, stated, prefix := source_prefix + source_template.partition("{source}")[0]
@@ -79,6 +72,8 @@ def import_model(
         "vocab_size": tokenizer.size,
         "max_length": min(ours.max_positions or _LENGTH_WITH_NO_LIMIT, 16384),
     }
+    if not ours.has_decoder and (source_prefix or source_template or source_language or adapter):
+        raise UserError(f"{repository.name} is an encoder. It takes no source language, prefix, template or adapter.")
     if not ours.has_encoder and (source_prefix or source_template or source_language):  # It is prompted to translate.
         data |= {
             "prompted": not tokenizer.has_chat_template,
@@ -93,12 +88,12 @@ def import_model(
     config = _config(fields.values_of(ours), data, decode)
     tokenizer = tokenizer.directed(config.data)
 
-    tensors, tying = Tensors(repository.weight_files(), family.prefix), _tying(family, stated, theirs)
-    weights.drop_stale_head(family, tensors, tying)
-    changes: Any = {"tie": weights.find_tie(family, tensors, has_own_head=tying.get("tie_word_embeddings") is False)}
+    tensors = Tensors.in_files(repository.weight_files(), family.prefix)
+    config = dataclasses.replace(config, model=settled_by(tensors, family, config.model, stated, theirs))
+    changes: Any = {}
     dtype, of_adapter = weights.published_dtype(family, config.model, tensors), dict[str, Any]()
     if adapter:
-        its_tensors = Tensors([adapter.file(adapters.WEIGHTS)], prefix="")
+        its_tensors = Tensors.in_files([adapter.file(adapters.WEIGHTS)], prefix="")
         lora, of_adapter = adapters.our_adapter(family, config.model, adapter.json(adapters.CONFIG), its_tensors)
         changes |= lora
     where = repository.name if repository.revision else os.path.abspath(os.path.expanduser(repository.name))
@@ -117,10 +112,32 @@ def import_model(
 
     count = sum(array.size for array in wanted.values())
     log.info(f"{family.name}, {config.data.direction}, with {count:,} parameters.")
+    if not ours.has_decoder and not config.model.output_transform:
+        log.warning("It has no head for masked tokens, and no other head is imported. Use its vectors, or train one.")
     if unhonoured:
         log.warning(f"These generation settings are not honoured: {'; '.join(unhonoured)}.")
     if not prefix and (prefixes := [task["prefix"] for task in _tasks(stated) if task.get("prefix")]):
         log.info(f"For one task, import it with one of these as --source_prefix: {', '.join(map(repr, prefixes))}.")
+
+
+def read_config(repository: Repository) -> tuple[Family, Values, Values, ModelConfig]:
+    """The family, its config.json as stated and with Transformers' defaults, and our `model` group."""
+    stated = repository.json("config.json")
+    family, library = family_named(stated.get("model_type"), repository.name), import_transformers()
+    family.require_understood(stated)
+    try:
+        theirs = library.CONFIG_MAPPING[family.model_type](**copy.deepcopy(stated)).to_dict()
+    except Exception as error:  # Transformers checks a config in many ways.
+        raise UserError(f"The config.json of {repository.name} is not valid: {one_line(error)}") from None
+    return family, stated, theirs, model_config(family.our_values(theirs))
+
+
+def settled_by(tensors: Tensors, family: Family, ours: ModelConfig, stated: Values, theirs: Values) -> ModelConfig:
+    """With the keys that only the tensors tell."""
+    changes, tying = family.tidy(tensors), _tying(family, stated, theirs)
+    weights.drop_stale_head(family, tensors, tying)
+    has_own_head = tying.get("tie_word_embeddings") is False and changes.get("output_transform", True)
+    return dataclasses.replace(ours, **changes, tie=weights.find_tie(family, tensors, has_own_head))  # type: ignore[arg-type]
 
 
 def _adapter_and_base(repository: Repository, base: Location | None) -> tuple[Repository | None, Repository]:
@@ -156,8 +173,8 @@ def _languages(
     source: str | None, target: str | None, named: Values, tokenizer: HuggingFaceTokenizer, model: str
 ) -> Values:
     """Those that are asked for, or else the model's own, or else English and German."""
-    if tokenizer.is_of_documents:
-        return {"task": "causal_lm", "target_language": target or "en"}
+    if tokenizer.is_of_documents or tokenizer.own_mask is not None:
+        return {"task": "causal_lm" if tokenizer.is_of_documents else "masked_lm", "target_language": target or "en"}
     if (
         tokenizer.languages
         and not target

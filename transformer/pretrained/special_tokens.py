@@ -10,6 +10,7 @@ from typing import Any
 from transformer.corpora.languages import language_code, means
 from transformer.errors import UserError, one_line
 from transformer.pretrained.families.family import Values
+from transformer.pretrained.families.registry import ENCODERS
 from transformer.pretrained.generation import banned_tokens
 from transformer.pretrained.hub import Repository
 from transformer.tokenizers.chat import ChatTemplate
@@ -99,6 +100,8 @@ def _languages(tokenizer: Any, size: int) -> dict[str, int]:
 
 
 def _framing(tokenizer: Any, languages: dict[str, int], theirs: Values, settings: Values) -> Values:
+    if theirs["model_type"] in ENCODERS:
+        return _framing_of_an_encoder(tokenizer, theirs)
     stated = settings.get("eos_token_id", theirs["eos_token_id"])
     ends = stated if isinstance(stated, list) else [tokenizer.eos_token_id if stated is None else stated]
     eos, is_gemma = ends[0], theirs["model_type"] == "t5gemma"
@@ -141,6 +144,24 @@ def _framing(tokenizer: Any, languages: dict[str, int], theirs: Values, settings
         "target": [[] if is_of_documents or is_gemma else before, [eos]],
         "languages": languages,
         "is_of_documents": is_of_documents,
+    }
+
+
+def _framing_of_an_encoder(tokenizer: Any, theirs: Values) -> Values:
+    if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id):
+        raise UserError("This encoder's tokenizer lacks one of cls_token, sep_token, mask_token and unk_token.")
+    around = [[tokenizer.cls_token_id], [tokenizer.sep_token_id]]
+    return {
+        "size": theirs["vocab_size"],
+        "start": tokenizer.cls_token_id,
+        "eos": tokenizer.sep_token_id,
+        "unknown": tokenizer.unk_token_id,
+        "mask": tokenizer.mask_token_id,
+        "never_written": [],
+        "source": around,
+        "target": around,
+        "languages": {},
+        "is_of_documents": False,
     }
 
 

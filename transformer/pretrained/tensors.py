@@ -1,8 +1,11 @@
 """A published model's tensors, read one at a time."""
 
+import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,24 +14,26 @@ from transformer.errors import UserError, one_line
 
 Readers = dict[str, tuple[Callable[[], np.ndarray], str, int]]  # With the tensor's type and its dimensions.
 
+INSTALL_PYTORCH = (
+    "install PyTorch's CPU build, which leaves JAX's CUDA libraries alone: "
+    "pip install torch --index-url https://download.pytorch.org/whl/cpu"
+)
 _TYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
 class Tensors(Mapping[str, np.ndarray]):
     """In their own types, by their names without `prefix`."""
 
-    def __init__(self, files: Sequence[Path], prefix: str) -> None:
-        self._readers: Readers = {}
+    def __init__(self, readers: Readers, prefix: str) -> None:
+        self._readers = {name.removeprefix(prefix): read for name, read in readers.items()}
+
+    @classmethod
+    def in_files(cls, files: Sequence[Path], prefix: str) -> "Tensors":
+        readers: Readers = {}
         for file in files:
-            try:
-                readers = _in_safetensors(file) if file.suffix == ".safetensors" else _in_pytorch(file)
-            except Exception as error:  # Each format reports a bad file in its own ways.
-                cause = one_line(error, 200)
-                raise UserError(
-                    f"{file} is damaged, or holds more than tensors ({cause}). Nothing in it was run. "
-                    "If it is cut short, or is a Git LFS pointer, fetch it again."
-                ) from None
-            self._readers |= {name.removeprefix(prefix): read for name, read in readers.items()}
+            with _explaining_damage(file):
+                readers |= _in_safetensors(file) if file.suffix == ".safetensors" else of_pytorch(load_pytorch(file))
+        return cls(readers, prefix)
 
     def __getitem__(self, name: str) -> np.ndarray:
         tensor = self._readers[name][0]()
@@ -43,6 +48,12 @@ class Tensors(Mapping[str, np.ndarray]):
     def drop(self, name: str) -> None:
         del self._readers[name]
 
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self._readers = {new_name(name): self._readers[name] for name in sorted(self._readers)}
+
+    def put(self, name: str, tensor: np.ndarray) -> None:
+        self._readers[name] = lambda: tensor, "", tensor.ndim
+
     def __contains__(self, name: object) -> bool:
         return name in self._readers
 
@@ -51,6 +62,19 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+@contextlib.contextmanager
+def _explaining_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each format reports a bad file in its own ways.
+        raise UserError(
+            f"{file} is damaged, or holds more than tensors ({one_line(error, 200)}). Nothing in it was run. "
+            "If it is cut short, or is a Git LFS pointer, fetch it again."
+        ) from None
 
 
 def _in_safetensors(file: Path) -> Readers:
@@ -69,13 +93,20 @@ def _in_safetensors(file: Path) -> Readers:
         }
 
 
-def _in_pytorch(file: Path) -> Readers:
+def load_pytorch(file: Path) -> Any:
+    """With the loader that builds only tensors and plain values."""
     import zipfile
 
+    if not importlib.util.find_spec("torch"):
+        raise UserError(f"{file} is in PyTorch's format. To read it, {INSTALL_PYTORCH}")
     import torch
 
-    # Files from before PyTorch 1.6 are no zips, and cannot be mapped.
-    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    with _explaining_damage(file):  # Files from before PyTorch 1.6 are no zips, and cannot be mapped.
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
+def of_pytorch(tensors: Mapping[str, Any]) -> Readers:
+    import torch
 
     def read(name: str) -> np.ndarray:
         tensor = tensors[name].detach()

@@ -13,7 +13,6 @@ from transformer.model.state import Arrays
 from transformer.pretrained.families.family import Family, Link, Values
 from transformer.pretrained.tensors import Tensors
 
-_BIAS = "final_logits_bias"  # It lies outside the body, so it has no prefix.
 # By whether the source's table and the logits' are the target's.
 _TIES = {(True, True): "all", (False, True): "target", (True, False): "inputs", (False, False): "none"}
 
@@ -48,7 +47,12 @@ def our_parameters(
 ) -> Iterator[tuple[str, jax.Array]]:
     """One at a time, with the matrices in `dtype`. Nothing is read unless every tensor is there and accounted for."""
     links = [*family.links(config), *_table_links(_tables(family, tensors), wanted)]
-    known = {family.head, *family.tables.values(), *(link.theirs for link in links), *[_BIAS] * config.output_bias}
+    known = {
+        family.head,
+        *family.tables.values(),
+        *(link.theirs for link in links),
+        *[family.bias] * config.output_bias,
+    }
     if missing := [link.theirs for link in links if link.theirs not in tensors]:
         raise UserError(f"The model lacks {_some(missing)}, which its config calls for. Fetch the whole of it again.")
     if extra := [name for name in tensors if name not in known and not re.search(family.ignored, name)]:
@@ -69,8 +73,8 @@ def our_parameters(
         )
     if config.output_bias:
         name = "embedding.output_bias"
-        bias = tensors[_BIAS].ravel() if _BIAS in tensors else np.zeros(wanted[name].shape, np.float32)
-        yield name, placed(_BIAS, name, bias)
+        bias = tensors[family.bias].ravel() if family.bias in tensors else np.zeros(wanted[name].shape, np.float32)
+        yield name, placed(family.bias, name, bias)
 
 
 def published_dtype(family: Family, config: ModelConfig, tensors: Tensors) -> str:
@@ -91,7 +95,7 @@ def their_tensors(family: Family, config: ModelConfig, parameters: Mapping[str, 
         if "shared" in family.tables or "embedding.untied.output" in parameters:
             tensors[family.head] = parameters.get("embedding.untied.output", table)
     if config.output_bias:
-        tensors[_BIAS] = parameters["embedding.output_bias"][None]
+        tensors[family.bias] = parameters["embedding.output_bias"][None]
     return {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
 
 

@@ -108,7 +108,7 @@ class CheckpointWriter(Checkpoints):
             "shapes": shapes_of(parameters),
             "dtypes": {name: x.dtype.name for name, x in parameters.items() if x.dtype.itemsize == 2},
             "shared": self._shared,
-            "other_shapes": {item: shapes_of(items[item]) for item in ("optimizer", "buffers") if item in items},
+            "other_shapes": {item: shapes_of(items[item]) for item in items if item not in ("parameters", "ema")},
             "checksums": {item: checksum(arrays) for item, arrays in items.items()},
         }
         arguments = {item: ocp.args.StandardSave(arrays) for item, arrays in items.items()}

@@ -42,6 +42,7 @@ class Progress(NamedTuple):
     valid_loss: float | None = None
     best_valid_loss: float | None = None
     validations_since_best: int = 0
+    microbatches_of_samples: int = 0  # With a reward, their number differs from step to step.
 
     @property
     def is_best(self) -> bool:

@@ -16,7 +16,7 @@ def record_parents(child: Workdir, parents: Iterable[str]) -> None:
 
 def why_stale(child: Workdir) -> str:
     """Empty if the child would still begin from the same weights. What has been pruned or removed proves nothing."""
-    for name, then in _recorded(child).items() if child.config_file.exists() else ():
+    for name, then in recorded_parents(child).items() if child.config_file.exists() else ():
         folder, now = fields.run_and_checkpoint(name)[0], _weights_of(child, name)
         changed = {key for key in then.keys() & now.keys() if then[key] != now[key]}
         if "step" in changed:
@@ -28,7 +28,7 @@ def why_stale(child: Workdir) -> str:
     return ""
 
 
-def _recorded(run: Workdir) -> dict[str, Any]:
+def recorded_parents(run: Workdir) -> dict[str, Any]:
     return storage.read_json(run.parents_file) if run.parents_file.exists() else {}
 
 
@@ -40,7 +40,7 @@ def _weights_of(child: Workdir, name: str) -> dict[str, Any]:
         return {}
     decode = parent.read_config().decode
     which = checkpoint or decode.checkpoint
-    known: dict[str, Any] = {"checkpoint": which, "parents": _recorded(parent)}
+    known: dict[str, Any] = {"checkpoint": which, "parents": recorded_parents(parent)}
     if which == "average":
         known["average_last"] = decode.average_last
     if (step := int(which) if which.isdecimal() else _last_step(parent)) is not None:

@@ -26,7 +26,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "experts_per_token": 2, "balance_weight": 0.01, "window": 0, "scan": "auto", "rotary_pairs": "interleaved",
         "rotary_scaling": 1.0, "rotary_wavelengths": [], "rotary_layers": "", "attention_scale": 0.0,
         "attention_cap": 0.0, "window_layers": "", "window_rotary_base": 0.0, "logit_cap": 0.0, "lora_alpha": 0.0,
-        "lora_maps": "", "parametrization": "standard", "base_width": 0, "base_d_k": 0,
+        "lora_maps": "", "parametrization": "standard", "base_width": 0, "base_d_k": 0, "output_transform": False,
     },
     "data": {
         "synthetic": "", "directions": "", "temperature": 1.0, "source_prefix": "", "target_max_length": 0,
@@ -39,7 +39,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "fused_attention": False, "fused_loss": True, "r_drop": 0.0, "teacher": "", "teacher_weight": 1.0,
         "objective": "", "trainable": "", "callbacks": "", "metrics": "", "best_by": "loss", "evals_per_bleu": 1,
         "profile_steps": 0, "score_test": True, "options": {}, "frozen_dtype": "float32", "base_model": "",
-        "flops": 0.0, "diagnostics": False,
+        "flops": 0.0, "diagnostics": False, "reward": "",
     },
     "optimizer": {
         "options": {},
@@ -50,7 +50,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
     "decode": {
         "stopping": "exact", "min_tokens": 0, "max_tokens": 0, "no_repeat_ngram": 0, "force_first": True,
         "force_last": False, "keep_whitespace": False, "repetition_penalty": 1.0, "renormalize": False,
-        "processors": "", "stop": [],
+        "processors": "", "stop": [], "utility": "chrf",
     },
 }  # fmt: skip
 

@@ -9,9 +9,11 @@ from transformer import imports, plugins
 from transformer.config import fields
 from transformer.config.loading import override
 from transformer.config.resolving import ABOUT_SOURCES, UNTIL_FITTED, resolve
-from transformer.config.schema import RUNNING_TEXT, Config, DataConfig
+from transformer.config.schema import OBJECTIVES, RUNNING_TEXT, Config, DataConfig
 from transformer.corpora.conversations import SPEAKERS
 from transformer.corpora.corpus import has_conversations
+from transformer.corpora.languages import Languages
+from transformer.corpora.prompts import has_only_prompts
 from transformer.data.prepare import named_vocabulary
 from transformer.errors import UserError
 from transformer.runs import code, resume
@@ -53,8 +55,7 @@ def settle(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
 
 def given_tokenizer(config: Config) -> Tokenizer | None:
     """That of `data.vocabulary`, the parent or the first teacher. With none of them, a new run learns its own."""
-    others = [name for name in (config.train.init_from, *fields.listed_runs(config.train.teacher)) if name]
-    if config.data.vocabulary or not others:
+    if config.data.vocabulary or not (others := config.train.learns_from):
         return named_vocabulary(config.data)
     return workdir_and_checkpoint(others[0])[0].read_tokenizer()
 
@@ -121,7 +122,7 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     code.require_trust(source, [saved.model.plugins[key] for key in unset if key in saved.model.plugins], trust_code)
     values = saved.flat()
     if not begun:
-        values |= {"data.vocab_size": source.read_tokenizer().size} | _not_handed_on(config.data, saved)
+        values |= {"data.vocab_size": source.read_tokenizer().size} | _not_handed_on(config, saved)
     has_source = config.data.get("source_language") or config.data.get("directions") or values["data.source_language"]
     if config.data.get("task") is None and saved.data.is_running_text and not has_source:
         config.data.task = saved.data.task
@@ -129,6 +130,8 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
         config.data.options = saved.data.options | ConfigDict(config.data.options).to_dict()
     for group, name in (key.split(".") for key in unset):
         config[group][name] = values[f"{group}.{name}"]
+    if config.data.get("task") is None and config.train.get("reward"):
+        config.data.task = saved.data.task if begun else _task_for_a_reward(config.data)
     if config.model.positions == "learned":  # The table has the parent's rows.
         config.model.max_positions = config.model.get("max_positions") or saved.model.max_positions
     if "data.max_length" in unset and not keeps_parents_length(config):
@@ -139,9 +142,21 @@ def _inherit(config: ConfigDict, begun: Workdir | None, trust_code: bool) -> Con
     return config
 
 
-def _not_handed_on(asked: Any, parent: Config) -> dict[str, Any]:
+def _task_for_a_reward(data: Any) -> str:
+    languages, is_plain = Languages(data.source_language, data.target_language), not (data.directions or data.download)
+    templates = data.source_template, data.target_template
+    return (
+        "prompts" if is_plain and has_only_prompts(str(data.train), languages, str(data.root), templates) else "seq2seq"
+    )
+
+
+def _not_handed_on(child: Any, parent: Config) -> dict[str, Any]:
     """Values that take the place of the parent's, where those would not suit its child."""
-    values: dict[str, Any] = {}
+    asked, values = child.data, dict[str, Any]()
+    has_feedback = child.train.get("reward") or str(child.train.get("objective")).lower() in OBJECTIVES
+    has_feedback = has_feedback or str(asked.get("task")).lower() == "preference"
+    if has_feedback and not child.train.get("reward"):
+        values["data.target_template"] = ""
     if parent.model.lora_rank or not parent.has_only_weights:
         values |= {"train.frozen_dtype": "float32", "train.base_model": ""}
     if str(asked.get("task")).lower() in RUNNING_TEXT:
@@ -152,7 +167,7 @@ def _not_handed_on(asked: Any, parent: Config) -> dict[str, Any]:
     elif parent.data.is_running_text:
         if asked.get("source_language") or asked.get("directions"):
             values |= {"data.text": "", "decode.strategy": "beam"}
-        elif has_conversations(str(asked.train), str(asked.root)):
+        elif has_feedback or has_conversations(str(asked.train), str(asked.root)):
             values |= {"data.text": "", "decode.strategy": "beam"}
             values |= {"data.source_language": SPEAKERS.source, "data.target_language": SPEAKERS.target}
     return values

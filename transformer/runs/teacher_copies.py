@@ -61,7 +61,7 @@ def _copy(teacher: Teacher, copy: Workdir) -> None:
 
 def _copy_checkpoints(teacher: Teacher, copy: Workdir) -> bool:
     """False if the teacher, which may be training, has pruned one meanwhile."""
-    steps, unused = teacher.steps(), ("optimizer", "parameters" if teacher.checkpoint == "ema" else "ema")
+    steps, unused = teacher.steps(), ("optimizer", "reference", "parameters" if teacher.checkpoint == "ema" else "ema")
     try:
         for step in map(str, steps):
             for item in storage.listing(teacher.workdir.checkpoints / step):

@@ -44,7 +44,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.is_of_documents = framing["is_of_documents"]
         self.needs_start = framing.get("needs_start", not self.is_of_documents)
         self.has_chat_template = bool(framing.get("chat"))
-        self._library.is_strict = self.is_of_documents or self.has_chat_template
+        self.own_mask = framing.get("mask")
+        self._library.is_strict = self.is_of_documents or self.has_chat_template or self.own_mask is not None
         self._frame()
 
     def directed(self, data: DataConfig) -> Self:
@@ -340,7 +341,9 @@ class _Library:
         if tokenizer.is_fast:
             normaliser = tokenizer.backend_tokenizer.normalizer
             letters = normaliser.normalize_str(text) if normaliser else text
-            return {letter for letter in letters if letter not in self.ids and not letter.isspace()}
+            inside = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None) or ""  # WordPiece's.
+            needed = {*letters, *(inside + letter for letter in letters if letter.isalnum())}
+            return {piece for piece in needed if piece not in self.ids and not piece.isspace()}
         model = getattr(tokenizer, f"spm_{side}", None) or tokenizer.sp_model
         pieces = [piece for piece in model.encode(text, out_type=str) if piece not in self.ids]
         return {one for piece in pieces for one in (piece if model.piece_to_id(piece) == model.unk_id() else [piece])}

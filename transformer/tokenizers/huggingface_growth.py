@@ -46,7 +46,10 @@ def _grown_pipeline(pipeline: dict[str, Any], pieces: list[str], growth: Growth,
         model["vocab"] = [[piece, scores.get(piece, lowest)] for piece in pieces]
     else:
         model["vocab"] = {piece: index for index, piece in enumerate(pieces)}
-        model["merges"] += growth.merges
+        if growth.merges and model["type"] == "WordPiece":
+            raise UserError("A WordPiece vocabulary cannot learn more subwords. Leave out data.add_pieces.")
+        if growth.merges:
+            model["merges"] += growth.merges
     pipeline["added_tokens"] += [{"id": pieces.index(tag), **_special(tag)} for tag in tags]
     return pipeline
 

@@ -55,6 +55,7 @@ class Tokenizer(Protocol):
     never_written: tuple[int, ...]
     special_tokens: Mapping[Side, SpecialTokens]
     never_sampled: tuple[int, ...] = ()  # Control characters, and bytes that are in no text.
+    own_mask: int | None = None  # A published encoder's.
     spells_everything: bool  # In bytes, at worst.
     framing: tuple[str, str] = ("", "")
     joints: Mapping[Side, Sequence[str]] = MappingProxyType({})  # The literal text of a template that joins columns.
@@ -117,7 +118,7 @@ class Tokenizer(Protocol):
 
     @property
     def mask(self) -> int:
-        return self.sentinels[0]
+        return self.sentinels[0] if self.own_mask is None else self.own_mask
 
     def has(self, piece: str) -> bool: ...
 

@@ -6,6 +6,7 @@ import jax
 
 from transformer.config.schema import Config
 from transformer.kernels.fused_attention import BLOCK, blockwise
+from transformer.plugins import is_plugin
 from transformer.sharding.devices import loss_chunk
 from transformer.sharding.rules import AnyMesh, shards
 from transformer.training.step import TrainStep
@@ -34,10 +35,10 @@ def working_bytes(step: TrainStep, config: Config, mesh: AnyMesh, rows: int) -> 
         config.model,
         step.model_def.vocab_size,
         mesh.shape["tensor"],
-        rows * config.train.passes,
+        rows * config.passes,
     )
     tokens = rows * config.row_lengths[1] // shards("length", mesh)
-    is_chunked = config.train.fused_loss and not config.train.objective
+    is_chunked = config.train.fused_loss and not is_plugin(config.train.objective)
     logits = min(loss_chunk(step.device, vocab_size), tokens) if is_chunked else tokens
     vocabulary = vocab_size // tensor if is_chunked and vocab_size % tensor == 0 else vocab_size
     loss = 4 * vocabulary * (2 * logits + 2 * model.d_model)

@@ -14,16 +14,15 @@ from transformer.corpora.languages import is_language
 from transformer.data.measuring import example_lengths, source_shares
 from transformer.data.prepare import advising_on_pairs
 from transformer.data.splits import Splits
+from transformer.data.train_tokenizer import AnySplits
 from transformer.errors import UserError
 from transformer.runs.checkpoints import finished_steps
 from transformer.runs.run_config import given_tokenizer, keeps_parents_length, settle
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
-from transformer.sharding.mesh import make_mesh
 from transformer.tokenizers.protocol import Tokenizer, framing_of
-from transformer.training.flops import step_flops
 from transformer.training.inputs import new_tokenizer, open_splits
-from transformer.training.step import TrainStep
+from transformer.training.programs import flops_of_a_step
 
 _KEPT_SHARE = 0.99
 _SINGLE_SENTENCES = 0.75  # A model that has seen this share of them, or more, tends to stop after one.
@@ -36,24 +35,28 @@ def fitted(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool =
     if workdir and finished_steps(workdir):
         return config
     with advising_on_pairs(config):
-        values = processes.gather(_values(asked, config) if processes.is_leader() else {})[0]
+        values, vocab_size = processes.gather(_measured(asked, config) if processes.is_leader() else ({}, 0))[0]
     override(asked := copy.deepcopy(asked), values)
     if config.train.flops:
-        asked.train.steps = _steps_in_the_budget(settle(asked, workdir, trust_code))
+        asked.train.steps = _steps_in_the_budget(settle(asked, workdir, trust_code), vocab_size)
     return settle(asked, workdir, trust_code)
 
 
-def _steps_in_the_budget(config: Config) -> int:
-    size = processes.gather(processes.is_leader() and new_tokenizer(config, open_splits(config.data)).size)[0]
-    of_a_step = step_flops(TrainStep(config, size, make_mesh(config)))
+def _steps_in_the_budget(config: Config, vocab_size: int) -> int:
+    of_a_step = flops_of_a_step(config, vocab_size)
     if not (steps := round(config.train.flops / of_a_step)):
         raise UserError(f"train.flops is {config.train.flops:.3g}, but one step takes {of_a_step:.3g}. Raise it.")
     return steps
 
 
-def _values(asked: ConfigDict, config: Config) -> dict[str, Any]:
-    data, splits, given = config.data, open_splits(config.data), given_tokenizer(config)
-    tokenizer = new_tokenizer(config, splits).directed(data)
+def _measured(asked: ConfigDict, config: Config) -> tuple[dict[str, Any], int]:
+    """The values of the unset keys, and the vocabulary's size."""
+    tokenizer = new_tokenizer(config, splits := open_splits(config.data)).directed(config.data)
+    return _values(asked, config, splits, tokenizer), tokenizer.size
+
+
+def _values(asked: ConfigDict, config: Config, splits: AnySplits, tokenizer: Tokenizer) -> dict[str, Any]:
+    data, given = config.data, given_tokenizer(config)
     values: dict[str, Any] = {"data.new_tokens": tokenizer.size - given.size if given else 0}
     if given and tokenizer.size > given.size:
         log.info(_describe_growth(given, tokenizer))

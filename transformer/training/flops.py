@@ -8,15 +8,32 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from transformer.model.sown import ignoring_sown
 from transformer.sharding.devices import peak_flops
+from transformer.training.objectives.log_probabilities import log_probabilities
 from transformer.training.step import NOT_THE_MODEL, TrainStep
 
 
 def step_flops(step: TrainStep) -> int:
     """Of the matrix products and convolutions in the forward and backward passes, padding and teachers included.
 
-    Rematerialisation, the optimizer and the rows that only fill the devices are not counted.
+    Rematerialisation, the optimizer and the rows that only fill the devices are not counted. With a reward, the count
+    is of one microbatch, and sampling counts as one more forward pass.
     """
+    return _of_gradients(step) + (_of_a_forward_pass(step) if step.config.train.reward else 0)
+
+
+def _of_a_forward_pass(step: TrainStep) -> int:
+    def forward(arrays: Any, batch: Any) -> Any:
+        return ignoring_sown(lambda model: log_probabilities(model, batch), step.model_def.merge(arrays))
+
+    state = step.state.abstract
+    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state.parameters | state.buffers)
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), step.batches.abstract[0])
+    return _count(jax.make_jaxpr(forward)(arrays, batch).jaxpr)
+
+
+def _of_gradients(step: TrainStep) -> int:
     config = step.config
     is_plain = not (config.train.remat or config.train.diagnostics or step.fused_kernel or step.batches.empty_rows)
     if step.traced and is_plain and step.mesh.size == 1:  # Tracing again would take seconds.

@@ -1,7 +1,7 @@
 """Adds up a step's loss, metrics and gradients over its microbatches."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,13 +39,14 @@ Forward = Callable[[Arrays, Arrays, ArrayLike], Pass]  # The last is the microba
 
 
 def accumulate(
-    forward: Forward, trained: Arrays, buffers: Arrays, count: int, weight: Scalar | None
+    forward: Forward, trained: Arrays, buffers: Arrays, count: int | Scalar, weight: Scalar | None
 ) -> tuple[Arrays, Metrics, Arrays]:
     """The objective is the global sum over the global `weight`. Sown values are means over the microbatches.
 
-    Each microbatch sees the buffers that the one before it left.
+    Each microbatch sees the buffers that the one before it left. The `count` of samples' microbatches is an array.
     """
-    if weight is None and count > 1:
+    is_one = isinstance(count, int) and count == 1
+    if weight is None and not is_one:
         weight = _total_weight(forward, trained, buffers, count)
 
     def share(trained: Arrays, buffers: Arrays, index: ArrayLike) -> tuple[Scalar, tuple[Metrics, Arrays]]:
@@ -58,26 +59,27 @@ def accumulate(
         metrics |= {name: mean / count for name, mean in (sown.losses | sown.metrics).items()}
         return value, (metrics | {"loss": value}, buffers)
 
-    def add_microbatch(so_far: tuple[Arrays, Arrays], index: Array) -> tuple[Any, Metrics]:
-        gradients, (metrics, buffers) = jax.grad(share, has_aux=True)(trained, so_far[1], index)
-        return (jax.tree.map(jnp.add, so_far[0], gradients), buffers), metrics
-
-    if count == 1:
+    if is_one:
         gradients, (metrics, buffers) = jax.grad(share, has_aux=True)(trained, buffers, 0)
         return gradients, metrics, buffers
-    start = optax.tree.zeros_like(trained), buffers
-    (gradients, buffers), metrics = jax.lax.scan(add_microbatch, start, jnp.arange(count))
-    return gradients, jax.tree.map(jnp.sum, metrics), buffers
+    of_microbatch = jax.jit(jax.grad(share, has_aux=True))  # So that it is traced once, for its shapes and its loop.
+
+    def add_microbatch(index: Array, so_far: tuple[Arrays, Metrics, Arrays]) -> tuple[Arrays, Metrics, Arrays]:
+        gradients, (metrics, buffers) = of_microbatch(trained, so_far[2], jnp.asarray(index, jnp.int32))
+        return *jax.tree.map(jnp.add, so_far[:2], (gradients, metrics)), buffers
+
+    zeros = optax.tree.zeros_like(of_microbatch.eval_shape(trained, buffers, jnp.int32(0))[1][0])
+    return jax.lax.fori_loop(0, count, add_microbatch, (optax.tree.zeros_like(trained), zeros, buffers))
 
 
-def _total_weight(forward: Forward, trained: Arrays, buffers: Arrays, count: int) -> Scalar:
+def _total_weight(forward: Forward, trained: Arrays, buffers: Arrays, count: int | Scalar) -> Scalar:
     """Only a weight that depends on the model costs a pass: the compiler drops all that it does not need."""
 
-    def of_microbatch(buffers: Arrays, index: Array) -> tuple[Arrays, Scalar]:
-        result = forward(trained, buffers, index)
-        return result.buffers, jnp.asarray(result.loss.weight, jnp.float32)
+    def add_microbatch(index: Array, so_far: tuple[Scalar, Arrays]) -> tuple[Scalar, Arrays]:
+        result = forward(trained, so_far[1], index)
+        return so_far[0] + result.loss.weight, result.buffers
 
-    return jax.lax.scan(of_microbatch, buffers, jnp.arange(count))[1].sum()
+    return jax.lax.fori_loop(0, count, add_microbatch, (jnp.float32(0), buffers))[0]
 
 
 def _require_own_names(*names: str) -> None:

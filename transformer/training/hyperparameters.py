@@ -17,7 +17,7 @@ def hyperparameters_of(config: Config) -> Arrays:
         "seed": np.asarray(config.seed, np.uint32),
         "learning_rate": np.asarray(config.optimizer.learning_rate, np.float32),
         "weight_decay": np.asarray(config.optimizer.weight_decay, np.float32),
-        "dropout": np.asarray([0, *_rates(config)], np.float32),
+        "dropout": np.asarray(_rates(config) or [0], np.float32),
     }
 
 
@@ -33,7 +33,7 @@ def set_dropout_rates(model: nnx.Module, config: Config, hyperparameters: Arrays
     rates = _rates(config)
     for _, module in nnx.iter_modules(model) if rates else ():
         if isinstance(module, Dropout) and module.rate in rates:
-            module.rate = nnx.data(hyperparameters["dropout"][1 + rates.index(module.rate)])
+            module.rate = nnx.data(hyperparameters["dropout"][rates.index(module.rate)])
 
 
 def _rates(config: Config) -> list[float]:

@@ -6,16 +6,16 @@ import math
 import os
 import signal
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from transformer import signals
-from transformer.config.metrics import is_better_low
+from transformer.config.metrics import is_better_low, key_of
 from transformer.config.schema import TrainConfig
 from transformer.console import log
-from transformer.data.batch import Batch
 from transformer.errors import Diverged, Interrupted
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
@@ -42,9 +42,7 @@ class Loop:
     reporter: Reporter
     pause_at: int = 0  # A step that is validated.
 
-    def run(
-        self, update: Update, state: TrainState, progress: Progress, batches: Iterator[tuple[Batch, ...]]
-    ) -> Progress:
+    def run(self, update: Update, state: TrainState, progress: Progress, batches: Iterator[Any]) -> Progress:
         stop_requests, unreported = StopRequests(), None
         with stop_requests.listening():
             for step, batch in enumerate(batches, progress.step + 1):
@@ -80,8 +78,9 @@ class Loop:
             validation, examples = self.validate(state, self._is_due(step, config.eval_every * config.evals_per_bleu))
             self.reporter.show(step, examples)
         self._report(step, metrics, validation)
-        score = validation.get(f"valid_{config.best_by}")
+        score = validation.get(f"valid_{key_of(config.best_by)}")
         progress = progress.advanced_to(step, score if score is None or is_better_low(config.best_by) else -score)
+        progress = progress._replace(microbatches_of_samples=self.reporter.microbatches_of_samples)
         is_scheduled = self._is_due(step, config.checkpoint_every) or is_finished(progress, config)
         if is_scheduled or must_save or progress.is_best:
             self.reporter.flush()

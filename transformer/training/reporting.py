@@ -5,9 +5,11 @@ import time
 
 import jax
 
-from transformer.config.metrics import TITLES
+from transformer.config.metrics import REWARD, key_of, title_of
 from transformer.config.schema import Config
 from transformer.console import is_interactive, log, progress_bar
+from transformer.data.records import Prompts
+from transformer.runs.checkpoints import Progress
 from transformer.runs.metrics import MetricsWriter
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
@@ -18,12 +20,15 @@ from transformer.training.step import TrainStep
 _MANY_EPOCHS = 200
 
 
-def introduce(step: TrainStep, loader: AnyLoader, resumed_step: int) -> None:
+def introduce(step: TrainStep, loader: AnyLoader | Prompts, resumed_step: int) -> None:
     config = step.config
     if config.data.train.startswith("toy:"):
         log.info("This corpus is a toy, generated from a small grammar. Its scores say nothing about real translation.")
     _describe_model(step)
-    _describe_batches(step, loader)
+    if isinstance(loader, Prompts):
+        _describe_sampling(config, loader)
+    else:
+        _describe_batches(step, loader)
     if config.optimizer.decays_to_zero and config.train.steps > config.optimizer.decay_steps:
         log.warning(f"The learning rate is 0 after optimizer.decay_steps={config.optimizer.decay_steps}.")
     if resumed_step:
@@ -45,6 +50,14 @@ def _describe_model(step: TrainStep) -> None:
         log.info(f"Attention uses the {step.fused_kernel.__name__} kernel. train.fused_attention=false turns it off.")
 
 
+def _describe_sampling(config: Config, prompts: Prompts) -> None:
+    sampling, steps = config.train.sampling, config.train.steps
+    log.info(
+        f"A step draws {sampling.samples} samples for each of {sampling.prompts:,} prompts, and rewards them by "
+        f"{config.train.reward}. {steps:,} steps make {steps * sampling.prompts / prompts.per_epoch:,.1f} epochs."
+    )
+
+
 def _describe_batches(step: TrainStep, loader: AnyLoader) -> None:
     config, empty_rows = step.config, step.batches.empty_rows
     epochs = config.train.steps * config.rows / loader.rows_per_epoch
@@ -63,9 +76,10 @@ def _describe_batches(step: TrainStep, loader: AnyLoader) -> None:
 
 class Reporter:
     def __init__(
-        self, config: Config, workdir: Workdir, resumed_step: int, step_flops: int, peak_speed: float | None
+        self, config: Config, workdir: Workdir, resumed: Progress, step_flops: int, peak_speed: float | None
     ) -> None:
-        self._step_flops = step_flops
+        self._step_flops, resumed_step = step_flops, resumed.step
+        self.microbatches_of_samples = resumed.microbatches_of_samples
         self._config, self._first_step, self._peak_speed = config.train, resumed_step, peak_speed
         self._callbacks = Callbacks(config, workdir)
         self._writer = MetricsWriter(workdir, resumed_step) if processes.is_leader() else None
@@ -79,6 +93,7 @@ class Reporter:
 
     def step_done(self, step: int, metrics: dict[str, float]) -> None:
         self._window_tokens += metrics["tokens"]
+        self.microbatches_of_samples += int(metrics["microbatches"]) if self._config.reward else 0
         self._speed = self._window_tokens / (time.monotonic() - self._window_start)
         self._bar.set_postfix_str(self._status(metrics), refresh=False)
         self._bar.update()
@@ -87,12 +102,8 @@ class Reporter:
         """One line for the step. The speed is of real target tokens since the last line, without validation."""
         if self._writer:
             utilisation = {"mfu": self._speed / self._peak_speed} if self._peak_speed else {}
-            line = (
-                metrics
-                | {"flops": float(step * self._step_flops), "tokens_per_second": self._speed}
-                | utilisation
-                | validation
-            )
+            flops = float((self.microbatches_of_samples or step) * self._step_flops)
+            line = metrics | {"flops": flops, "tokens_per_second": self._speed} | utilisation | validation
             self._writer.write(step, line)
             self._callbacks(step, line)
         now = time.monotonic()
@@ -121,16 +132,17 @@ class Reporter:
             self._writer.close()
 
     def _describe(self, step: int, validation: dict[str, float]) -> None:
-        names = dict.fromkeys(["bleu", self._config.best_by])
+        names = dict.fromkeys(["perplexity", "bleu", key_of(self._config.best_by), "accuracy", REWARD])
         for ending in [key.removeprefix("valid_loss") for key in validation if key.startswith("valid_loss")]:
             scores = {name: validation.get(f"valid_{name}{ending}") for name in names if name != "loss"}
-            shown = "".join(f", {TITLES.get(name, name)} {x:.2f}" for name, x in scores.items() if x is not None)
-            loss, perplexity = validation[f"valid_loss{ending}"], validation[f"valid_perplexity{ending}"]
+            shown = "".join(f", {title_of(name)} {x:.2f}" for name, x in scores.items() if x is not None)
             if (bits := validation.get(f"valid_bits_per_byte{ending}")) is not None:
                 shown += f", {bits:.3f} bits per byte"
             label = f"  {ending[1:]}:" if ending else f"step {step}: validation"
-            log.info(f"{label} loss {loss:.3f}, perplexity {perplexity:.2f}{shown}")
+            log.info(f"{label} loss {validation[f'valid_loss{ending}']:.3f}{shown}")
 
     def _status(self, metrics: dict[str, float]) -> str:
         utilisation = f", MFU {self._speed / self._peak_speed:.1%}" if self._peak_speed else ""
-        return f"loss {metrics['loss']:.3f}, {self._speed:,.0f} tokens/s{utilisation}"
+        shown = (REWARD, "length", "kl") if self._config.reward else ("accuracy",)
+        others = "".join(f", {name} {metrics[name]:.4g}" for name in shown if name in metrics)
+        return f"loss {metrics['loss']:.3f}{others}, {self._speed:,.0f} tokens/s{utilisation}"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,8 +13,12 @@ from transformer import storage
 from transformer.config.schema import Config
 from transformer.console import log
 from transformer.data.loader import prefetch
+from transformer.data.prepare import PreparedData
+from transformer.data.records import Prompts
 from transformer.errors import RunError, UserError
+from transformer.evaluation.metrics import scorer_of
 from transformer.evaluation.references import References
+from transformer.evaluation.scorers import require_references
 from transformer.evaluation.scores import require_scorable, scorers_of
 from transformer.model.behaviour import require_no_leak
 from transformer.model.state import Arrays
@@ -43,6 +47,7 @@ from transformer.training.loop import Loop, Update, is_finished
 from transformer.training.profiling import Profiled
 from transformer.training.programs import Program, program_of
 from transformer.training.reporting import Reporter, introduce
+from transformer.training.sampling import WithSampling
 from transformer.training.state import TrainState
 from transformer.training.step import TrainStep
 from transformer.training.validation import Validator, score_finished_run
@@ -70,7 +75,7 @@ def train_until(pause_at: int, config: ConfigDict, workdir: Location, trust_code
     mesh = make_mesh(settled)
     # These two refuse a wrong one before any work.
     Callbacks(settled, folder)
-    scorers_of(settled.train.all_metrics, settled.data.target_language)
+    _require_metrics(settled)
     held = occupied(folder) if processes.is_leader() else contextlib.nullcontext()
     with held, _explaining_exhaustion(settled, folder):
         settled = fitted(config, folder, trust_code)
@@ -115,7 +120,12 @@ class _Run:
             self._checkpoints.save(progress._replace(is_scheduled=True), layout.items(state))
             return progress
 
-        loader = data.loader(config, self._step.teacher_rows)
+        loader: AnyLoader | Prompts
+        if config.train.reward and isinstance(data, PreparedData):
+            loader = data.prompts(config)
+        else:
+            loader = data.loader(config, self._step.companion_rows)
+        validate = Validator(self._step, data) if "valid" in data.held_out else None
         introduce(self._step, loader, progress.step)
         program = program_of(self._step)
         state = self._first_state(saved, inherited)
@@ -124,7 +134,7 @@ class _Run:
             require_no_leak(self._step.model_def.graph, state.parameters | state.buffers, config.row_lengths)
         self._record_start(progress)
         try:
-            return self._loop(program, state, progress, loader)
+            return self._loop(program, state, progress, loader, validate)
         finally:  # It matters most when the run has diverged.
             self._draw_diagnostics()
 
@@ -147,22 +157,31 @@ class _Run:
             weights.append(jax.device_put(unsaved | in_float32(loaded), shardings))
         return state._replace(teachers=tuple(weights))
 
-    def _loop(self, program: Program, state: TrainState, progress: Progress, loader: AnyLoader) -> Progress:
+    def _loop(
+        self,
+        program: Program,
+        state: TrainState,
+        progress: Progress,
+        loader: AnyLoader | Prompts,
+        validate: Validator | None,
+    ) -> Progress:
         train, step, closing = self._config.train, self._step, contextlib.closing
         update: Update = program.update
         with contextlib.ExitStack() as stack:
             if train.profile_steps and processes.is_leader():
                 update = stack.enter_context(closing(Profiled(update, train.profile_steps, self._workdir)))
-            numbers = range(progress.step + 1, train.steps + 1)
-            batches = stack.enter_context(closing(prefetch(functools.partial(step.batches.load, loader), numbers)))
-            peak = flops.peak_speed(
-                step, program.flops
-            )  # The reporter counts target tokens, and a prompt's are work too.
-            reporter = Reporter(
-                self._config, self._workdir, progress.step, program.flops, peak and peak * loader.target_share
+            read: Callable[[int], Any]
+            if isinstance(loader, Prompts):
+                update, read, peak = WithSampling(update, step, self._data.tokenizer), loader, None
+            else:
+                read, peak = functools.partial(step.batches.load, loader), flops.peak_speed(step, program.flops)
+                peak = (
+                    peak and peak * loader.target_share
+                )  # The reporter counts target tokens, but a prompt's are work.
+            batches = stack.enter_context(closing(prefetch(read, range(progress.step + 1, train.steps + 1))))
+            reporter = stack.enter_context(
+                closing(Reporter(self._config, self._workdir, progress, program.flops, peak))
             )
-            stack.enter_context(closing(reporter))
-            validate = Validator(self._config, self._data) if "valid" in self._data.held_out else None
             loop = Loop(train, step.state, validate, self._checkpoints, reporter, self._pause_at)
             return loop.run(update, state, progress, batches)
 
@@ -183,6 +202,16 @@ class _Run:
             storage.write_json(workdir.provenance_file, [*earlier, describe_start(progress.step, **details)])
             workdir.results_file.unlink(missing_ok=True)
         processes.wait_for_all()
+
+
+def _require_metrics(config: Config) -> None:
+    language, reward = config.data.target_language, config.train.reward
+    scorers_of(config.train.all_metrics, language)
+    if config.decode.strategy == "mbr":
+        scorer_of(config.decode.utility, language)
+    if config.data.task == "prompts":
+        remedy = f"Give data.train ({config.data.train}) targets, or choose a train.reward that needs none."
+        require_references(reward, scorer_of(reward, language), remedy)
 
 
 @contextlib.contextmanager

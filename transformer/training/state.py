@@ -28,6 +28,7 @@ class TrainState(NamedTuple):
     ema: Arrays | None  # Of those that are trained.
     teachers: tuple[Arrays, ...] = ()
     hyperparameters: Arrays | None = None  # From the config, and not saved.
+    reference: Arrays | None = None  # Those that are trained, as they began, if the objective asks.
 
     @property
     def parameters(self) -> Arrays:
@@ -44,7 +45,9 @@ class StateLayout:
         teachers: Sequence[ModelDef],
         mesh: Mesh,
         scans: bool,
+        keeps_reference: bool,
     ) -> None:
+        self._keeps_reference = keeps_reference
         self._config, self._model_def, self._optimizer, self._mesh = config, model_def, optimizer, mesh
         parameters = model_def.abstract_parameters(mesh)
         chosen = _trained_names(config, list(parameters))
@@ -106,6 +109,7 @@ class StateLayout:
             "buffers": state.buffers,
             "optimizer": unstacked({name: array for name, array in optimizer.items() if array.size}),
             "ema": state.ema and parameters | unstacked(state.ema),
+            "reference": state.reference and unstacked(state.reference),
         }
         return {item: arrays for item, arrays in items.items() if arrays}
 
@@ -134,6 +138,7 @@ class StateLayout:
             jax.tree.map_with_path(of_optimizer, abstract.optimizer),
             abstract.ema and among(abstract.ema, "ema"),
             hyperparameters=self._hyperparameters(),
+            reference=abstract.reference and among(abstract.reference, "reference"),
         )
 
     def _hyperparameters(self) -> Arrays:
@@ -157,7 +162,8 @@ class StateLayout:
             for names in (self._trained_names, self.frozen_names, self._model_def.graph.buffers)
         )
         ema = optax.tree.zeros_like(trained) if self._config.optimizer.ema_decay else None
-        return TrainState(trained, frozen, buffers, self._optimizer.init(trained), ema)
+        reference = jax.tree.map(jnp.copy, trained) if self._keeps_reference else None
+        return TrainState(trained, frozen, buffers, self._optimizer.init(trained), ema, reference=reference)
 
     def _placed(self, path: Path, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """What is kept under a parameter's name, in its shape, is sharded like it. Adafactor's sums are not."""

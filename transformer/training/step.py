@@ -1,10 +1,12 @@
 """The training step: one donated `jax.jit` over the mesh, compiled once."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -16,15 +18,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Int
 
 from transformer import plugins
+from transformer.config.fields import values_of
 from transformer.config.schema import Config
 from transformer.data.batch import Batch, RowLengths
+from transformer.errors import UserError
 from transformer.kernels.fused_attention import Kernel, blockwise, choose_kernel
 from transformer.kernels.matmul import products_in
 from transformer.kernels.targets import Targets
 from transformer.model import behaviour
 from transformer.model.attention import DotProductAttention
 from transformer.model.blocks import Dropout
-from transformer.model.sown import with_sown
+from transformer.model.sown import ignoring_sown, with_sown
 from transformer.model.stacked import merge_stacked
 from transformer.model.state import Arrays, ModelDef, buffers_like
 from transformer.model.transformer import Stack, Transformer
@@ -35,6 +39,7 @@ from transformer.training.batches import BatchLayout
 from transformer.training.gradients import Metrics, Pass, accumulate
 from transformer.training.hyperparameters import hyperparameters_of, set_dropout_rates
 from transformer.training.objectives import cross_entropy, distillation
+from transformer.training.objectives.log_probabilities import log_probabilities
 from transformer.training.objectives.loss import Loss, checked
 from transformer.training.optimizer import make_optimizer, make_schedule, moving_average
 from transformer.training.state import StateLayout, TrainState
@@ -53,7 +58,8 @@ _POLICIES = {
 _DEEP, _DEEP_FOR_A_CPU = 8, 16  # Layers in a stack.
 
 
-Batches = tuple[Batch, ...]  # The model's, and then the same examples for each teacher.
+Batches = tuple[Batch, ...]  # The model's, and then the same examples for each teacher, or with their rejected targets.
+REWARD_FIELDS = ("reward", "group_mean", "group_deviation")
 
 
 class TrainStep:
@@ -71,24 +77,40 @@ class TrainStep:
         fields: Sequence[str] | None = None,
         is_simulated: bool = False,
     ) -> None:
-        self.config, self.mesh, self.device, self.fields = config, mesh, device or mesh.devices.flat[0], fields
+        self.config, self.mesh, self.device = config, mesh, device or mesh.devices.flat[0]
+        self.fields = fields = REWARD_FIELDS if config.train.reward else fields
         self._is_simulated = is_simulated
         dtype, teachers = compute_dtype(config.model.dtype, self.device), teachers_of(config)
         self.model_def = ModelDef.of(config, vocab_size, dtype=dtype)
         self.teachers = [ModelDef.of(one.config, vocab_size, dtype=dtype, lora_rank=0) for one in teachers]
-        self.teacher_rows = [one.row_lengths(config) for one in teachers]
+        self.companion_rows = [one.row_lengths(config) for one in teachers]
+        self.companion_rows += [config.row_lengths] * (config.data.task == "preference")
         self.fused_kernel = self._fused_kernel(self.model_def, config.row_lengths)
-        self._own_objective = config.train.objective and plugins.load("train.objective", config.train.objective)
+        self._objective = _objective_of(config)
+        self._extras = plugins.extras_of(self._objective) if self._objective else []
         self.scans = _scans(config, self.device)
-        self.state = StateLayout(config, self.model_def, self._optimizer(None)[0], self.teachers, mesh, self.scans)
-        self.batches = BatchLayout(config, mesh, self.teacher_rows, fields or ())
+        optimizer, keeps_reference = self._optimizer(None)[0], "reference" in self._extras
+        self.state = StateLayout(config, self.model_def, optimizer, self.teachers, mesh, self.scans, keeps_reference)
+        self.batches = BatchLayout(config, mesh, self.companion_rows, fields or ())
         self.traced: jax.stages.Traced | None = None  # By `lower`.
 
     def gradients(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[Arrays, Metrics, Arrays]:
         """With the metrics, and the buffers as the passes leave them."""
-        weight = None if self._own_objective else batches[0].weights.sum()
+        weight = None if self._objective else batches[0].weights.sum()
         forward = functools.partial(self._forward, state, batches, step)
-        return accumulate(forward, state.trained, state.buffers, self.config.train.microbatches, weight)
+        return accumulate(forward, state.trained, state.buffers, self._microbatches(batches), weight)
+
+    def measure(self, state: TrainState, batches: Batches) -> Loss:
+        """The objective's sums over a batch, without dropout."""
+
+        def of_microbatch(index: Array) -> Any:
+            model = self._with_kernel(self._model(state.trained | state.frozen | state.buffers), self.fused_kernel)
+            own = jax.tree.map(lambda x: x[index], batches)
+            total, weight, metrics = ignoring_sown(functools.partial(self._loss, state, own), model)
+            return total, weight, dict(metrics)
+
+        with self._tracing():
+            return Loss(*jax.tree.map(jnp.sum, jax.lax.map(of_microbatch, jnp.arange(self.batches.shape[0]))))
 
     def update(self, state: TrainState, batches: Batches, step: Int[Array, ""]) -> tuple[TrainState, Metrics]:
         """`step` counts from 1."""
@@ -106,6 +128,8 @@ class TrainStep:
             "parameter_norm": optax.tree.norm(trained),
             "tokens": batches[0].target.is_target.sum(),
         }
+        if self.config.train.reward:
+            metrics["microbatches"] = jnp.asarray(self._microbatches(batches))
         if self.config.train.diagnostics:
             model, batch = self.model_def.merge(state.parameters | state.buffers), batches[0]
             metrics |= diagnostics.of_activations(model, jax.tree.map(lambda x: x[0], batch))
@@ -115,9 +139,20 @@ class TrainStep:
     def lower(self, platform: str | None = None) -> jax.stages.Lowered:
         """Needs only shapes, so it also serves devices that are not there."""
         self.require_right_shapes()
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
+        with self._tracing():
             self.traced = self._trace(platform)
             return self.traced.lower(lowering_platforms=(platform,) if platform else None)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), products_in(self.model_def.config.dtype):
+            yield
+
+    def _microbatches(self, batches: Batches) -> int | Array:
+        """Samples fill only the first ones."""
+        if self.config.train.reward:
+            return batches[0].target.segments.any(axis=(1, 2)).sum()
+        return self.config.train.microbatches
 
     def _trace(self, platform: str | None) -> jax.stages.Traced:
         whole = NamedSharding(self.mesh, PartitionSpec())
@@ -152,8 +187,7 @@ class TrainStep:
     ) -> Pass:
         numbers = state.hyperparameters or hyperparameters_of(self.config)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers["seed"]), _DROPOUT_STREAM), step)
-        arrays = trained | state.frozen | buffers
-        model = merge_stacked(self.model_def, arrays, key) if self.scans else self.model_def.merge(arrays, key, index)
+        model = self._model(trained | state.frozen | buffers, key, index)
         model.train()
         if not self.config.model.plugins:  # A researcher's module may compute with a rate in Python.
             set_dropout_rates(model, self.config, numbers)
@@ -166,18 +200,33 @@ class TrainStep:
         )
         return Pass(loss, sown, buffers_like(buffers, model))
 
+    def _model(self, arrays: Arrays, key: Array | None = None, microbatch: ArrayLike = 0) -> Transformer:
+        if self.scans:
+            return merge_stacked(self.model_def, arrays, jax.random.key(0) if key is None else key)
+        return self.model_def.merge(arrays, key, microbatch)
+
+    def _reference(self, state: TrainState, batch: Batch, temperature: float = 1.0) -> Array:
+        """The log-probabilities that the model gave when training began."""
+        model = self._model(state.frozen | state.buffers | (state.reference or {}))
+        measure = functools.partial(log_probabilities, batch=batch, temperature=temperature)
+        return ignoring_sown(measure, self._with_kernel(model, self.fused_kernel))
+
     def _loss(self, state: TrainState, batches: Batches, model: Transformer) -> Loss:
-        train, (batch, *for_teachers) = self.config.train, batches
-        if self._own_objective:
+        train, (batch, *companions) = self.config.train, batches
+        if self._objective:
             if self.fields is None:
                 batch = batch._replace(fields=collections.defaultdict(lambda: batches[0].weights))
-            return checked(self._own_objective(model, batch, MappingProxyType(train.options)), train.objective)
+            options = train.options | (values_of(train.sampling) if train.reward else {})
+            rejected = companions and companions[0]._replace(source=batch.source)  # So that it is encoded once.
+            extras = {"reference": functools.partial(self._reference, state), "rejected": rejected}
+            asked = {name: extras[name] for name in self._extras}
+            return checked(self._objective(model, batch, MappingProxyType(options), **asked), train.objective)
         targets = Targets(batch.labels.ravel(), train.label_smoothing)
         if self.teachers:
-            kernels = map(self._fused_kernel, self.teachers, self.teacher_rows)
+            kernels = map(self._fused_kernel, self.teachers, self.companion_rows)
             teachers = map(self._with_kernel, map(ModelDef.merge, self.teachers, state.teachers), kernels)
             targets = distillation.taught(
-                targets, batch, list(zip(teachers, for_teachers, strict=True)), train.teacher_weight
+                targets, batch, list(zip(teachers, companions, strict=True)), train.teacher_weight
             )
         return cross_entropy.objective(model, batch, targets, train, loss_chunk(self.device, model.head.vocab_size))
 
@@ -192,6 +241,18 @@ class TrainStep:
         return model
 
 
+def _objective_of(config: Config) -> Any:
+    """None for the built-in cross-entropy."""
+    if not plugins.is_plugin(name := config.train.objective):
+        return name and importlib.import_module(f"transformer.training.objectives.{name}").objective
+    objective = plugins.load("train.objective", name)
+    if ("rejected" in plugins.extras_of(objective)) != (config.data.task == "preference"):
+        raise UserError(
+            f"data.task=preference goes with an objective that has a parameter `rejected`. {name} has only one of them."
+        )
+    return objective
+
+
 def _scans(config: Config, device: Any) -> bool:
     """A researcher's module or objective may tell the layers apart. On a CPU, the loop makes a step slower."""
     model = config.model
@@ -199,4 +260,4 @@ def _scans(config: Config, device: Any) -> bool:
         return model.scan
     depth = max(model.num_encoder_layers, model.num_decoder_layers)
     is_deep = depth >= (_DEEP_FOR_A_CPU if device.platform == "cpu" else _DEEP)
-    return is_deep and model.has_identical_layers and not config.train.objective
+    return is_deep and model.has_identical_layers and not plugins.is_plugin(config.train.objective)

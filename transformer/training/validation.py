@@ -4,29 +4,25 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
-
 from transformer import storage
+from transformer.config.metrics import REWARD, key_of
 from transformer.config.schema import Config
 from transformer.console import ignoring_lines, log
 from transformer.errors import UserError
 from transformer.evaluation.subsets import subsets_of
 from transformer.inference.corpus_scores import evaluate_sets
-from transformer.inference.ensemble import Ensemble
-from transformer.inference.live import LiveModel
 from transformer.inference.loading import load
 from transformer.inference.translator import Translator
-from transformer.model.lora import without_lora
-from transformer.model.state import ModelDef
 from transformer.runs.metrics import flops_so_far
 from transformer.runs.outputs import Outputs
-from transformer.runs.weights import in_float32
 from transformer.runs.workdir import Workdir
 from transformer.sharding import processes
-from transformer.sharding.devices import compute_dtype
-from transformer.sharding.mesh import local_mesh, splits_weights
+from transformer.training.decoder import Decoder
+from transformer.training.held_out_preferences import HeldOutPreferences
 from transformer.training.inputs import Prepared
+from transformer.training.sampling import mean_reward
 from transformer.training.state import TrainState
+from transformer.training.step import TrainStep
 
 _EXAMPLES = 4
 
@@ -37,21 +33,24 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    """Keeps one graph of the model, so that decoding is compiled once."""
+    """With preferences or a reward, `valid_loss` is the objective's, so that it chooses the best checkpoint."""
 
-    def __init__(self, config: Config, data: Prepared) -> None:
-        dtype = compute_dtype(config.decode.dtype, jax.local_devices()[0])
-        self._config, self._data = config, data
-        self._model_def = ModelDef.of(config, data.tokenizer.size, dtype=dtype, lora_rank=0)
+    def __init__(self, step: TrainStep, data: Prepared) -> None:
+        self._config, self._data = step.config, data
+        self._decoder, self._preferences = Decoder(step.config, data.tokenizer, merges_lora=True), None
+        if step.config.data.task == "preference":
+            self._preferences = HeldOutPreferences(step, data.held_out["valid"], data.tokenizer)
 
     def __call__(self, state: TrainState, with_bleu: bool) -> Validation:
-        weights = without_lora(state.parameters, self._config.model.lora_scale) | state.buffers
-        weights = in_float32(weights) if self._model_def.config.dtype == "float32" else weights
-        mesh = next(iter(weights.values())).sharding.mesh
-        if not splits_weights(mesh):  # Each process then decodes its share, at its own pace.
-            mesh, weights = local_mesh(), {name: array.addressable_data(0) for name, array in weights.items()}
-        ensemble = Ensemble.of([(self._model_def.graph, weights)], self._config.data.max_length, mesh)
-        return _validate(Translator(self._config, self._data.tokenizer, LiveModel(ensemble)), self._data, with_bleu)
+        model, has_targets = self._decoder(state), self._config.data.task != "prompts"
+        metrics, examples = _validate(model, self._data, with_bleu) if has_targets else Validation({}, {})
+        of_objective = self._preferences(state) if self._preferences else {}
+        if self._config.train.reward:
+            of_objective = mean_reward(model, self._data.held_out["valid"])
+            of_objective["loss"] = -of_objective[REWARD]
+        if of_objective:
+            metrics = {name: value for name, value in metrics.items() if not name.startswith("valid_loss")}
+        return Validation(metrics | {f"valid_{name}": value for name, value in of_objective.items()}, examples)
 
 
 def _validate(translator: Translator, data: Prepared, with_bleu: bool) -> Validation:
@@ -68,7 +67,7 @@ def _validate(translator: Translator, data: Prepared, with_bleu: bool) -> Valida
     metrics = {
         "/".join(filter(None, (f"valid_{name}", subset))): values[name]
         for subset, values in [("", scores), *subsets_of(scores)]
-        for name in ("loss", "perplexity", "bits_per_byte", *names)
+        for name in ("loss", "perplexity", "bits_per_byte", *map(key_of, names))
         if name in values
     }
     return Validation(metrics, {subset: _examples(one) for subset, one in outputs.items()})
@@ -83,14 +82,21 @@ def score_finished_run(workdir: Workdir, data: Prepared, step: int, settled: Con
     for split, sets in splits.items():
         log.info(f"Scoring data.{split} with the checkpoint '{translator.config.decode.checkpoint}'.")
         place = f"data.{split} ({getattr(translator.config.data, split)})"
-        results[split], outputs = evaluate_sets(translator, sets, config.all_metrics, place=place)
+        has_targets = settled.data.task != "prompts"
+        scores, outputs = evaluate_sets(translator, sets, config.all_metrics, place=place) if has_targets else ({}, {})
+        results[split] = scores | (mean_reward(translator, sets) if config.reward else {})
         if dropped := data.dropped.get(f"source is in data.{split}"):
             results[split]["dropped_from_training"] = dropped
         results["examples"] = next(map(_examples, outputs.values()), [])
         for subset, one in outputs.items() if processes.is_leader() else ():
             one.write(workdir.translations, f"{split}.{subset}" if subset else split)
     # A uniform guess has the loss ln V, and a model that has learnt nothing is not far above that.
-    if config.steps and (results.get("valid", {}).get("loss") or 0) > 2 * math.log(data.tokenizer.size):
+    is_of_likelihood = not (config.reward or settled.data.task == "preference")
+    if (
+        config.steps
+        and is_of_likelihood
+        and (results.get("valid", {}).get("loss") or 0) > 2 * math.log(data.tokenizer.size)
+    ):
         results["diverged"] = True
     if processes.is_leader():
         storage.write_json(workdir.results_file, results)

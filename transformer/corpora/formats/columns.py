@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from transformer.corpora.languages import ROLES, Languages, find_label, is_language, lacking, means
+from transformer.corpora.preferences import PROMPTS
 
 Columns = tuple[int | None, int]
 
-# What tables call their sides: by role, as Simple Transformers does, and as Alpaca does.
+# What tables call their sides: by role, and as Simple Transformers, Alpaca and TRL do.
 _KNOWN_NAMES = (
     ROLES,
     {"source": ("input_text",), "target": ("target_text",)},
     {"source": ("instruction",), "target": ("output",)},
+    {"source": PROMPTS, "target": ("chosen", "completion")},
 )
 
 
@@ -20,6 +22,7 @@ def find_columns(names: Sequence[str], languages: Languages, place: object) -> C
     if languages.source:
         candidates = [_stand_ins(names, languages, side) for side in ROLES]
         by_role = [pair for sides in zip(*candidates, strict=True) for pair in itertools.product(*sides)]
+        by_role.append((languages.source, "chosen"))
     else:
         by_role = [("", name) for name in ("target", "text", *ROLES["target"])]
     for source_name, target_name in (languages, *by_role):

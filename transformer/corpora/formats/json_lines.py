@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from transformer.corpora.conversations import as_a_pair, checked_text, find_turns
@@ -12,6 +12,7 @@ from transformer.corpora.formats.json_values import MAX_CHARACTERS, read_values
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
 from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, require_field, select
 from transformer.corpora.languages import Lacking, Languages, Pair, means, numbered
+from transformer.corpora.preferences import is_beyond_a_table, read_record
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.corpora.text import MAX_LINE, File
 from transformer.errors import UserError
@@ -26,15 +27,22 @@ def read_json(file: File, languages: Languages, templates: Templates = NO_TEMPLA
     """A record that lacks a column is blank there, unless every record does."""
     values = read_values(file, MAX_LINE if languages.source else MAX_CHARACTERS)
     first = next(values, ("", None))[1]
-    if languages.source and not templates.columns and isinstance(first, dict) and find_turns(first) is not None:
-        return _conversations(file)
+    if isinstance(first, dict) and not templates.columns:
+        if is_beyond_a_table(first, languages):
+            return _whole_records(file, lambda value, place: read_record(value, languages, place))
+        if languages.source and find_turns(first) is not None:
+            return _whole_records(file, _conversation)
     return _pairs(file, languages, templates)
 
 
-def _conversations(file: File) -> Iterator[Pair]:
+def _conversation(value: Any, place: str) -> Pair:
+    return as_a_pair(find_turns(value) if isinstance(value, dict) else None, place)
+
+
+def _whole_records(file: File, read: Callable[[Any, str], Pair]) -> Iterator[Pair]:
     for place, value in read_values(file):
         line = int(number) if (number := place.removeprefix("line ")).isdecimal() else None
-        yield numbered(as_a_pair(find_turns(value) if isinstance(value, dict) else None, f"{file}, {place}"), line)
+        yield numbered(read(value, f"{file}, {place}"), line)
 
 
 def _pairs(file: File, languages: Languages, templates: Templates) -> Iterator[Pair]:

@@ -8,6 +8,7 @@ from transformer.console import log, warn_once
 from transformer.corpora.formats.columns import find_columns, find_side, require_columns
 from transformer.corpora.formats.row_languages import Cells, RowLanguages, find_code_columns, row_languages
 from transformer.corpora.languages import Lacking, Languages, Pair, flag, lacking, numbered
+from transformer.corpora.preferences import Chosen
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.errors import UserError
 
@@ -21,11 +22,12 @@ class Selection(NamedTuple):
     fields: Mapping[str, int] = {}  # The columns that the templates name.
     sequel: int | None = None  # A column that follows the source: the input of an instruction.
     row_languages: RowLanguages | None = None
+    rejected: int | None = None  # Beside a target that is named `chosen`.
 
     @property
     def columns(self) -> list[int]:
         codes = self.row_languages.columns if self.row_languages else ()
-        columns = (self.source, self.target, self.sequel, *self.fields.values(), *codes)
+        columns = (self.source, self.target, self.sequel, self.rejected, *self.fields.values(), *codes)
         return sorted({column for column in columns if column is not None})
 
     def pair(self, row: Cells) -> Pair | None:
@@ -37,8 +39,8 @@ class Selection(NamedTuple):
         if self.row_languages:
             pair = self.row_languages.directed(pair, row)
         if pair and self.fields:
-            return self.templates.fill(pair, {name: row[index] for name, index in self.fields.items()})
-        return pair
+            pair = self.templates.fill(pair, {name: row[index] for name, index in self.fields.items()})
+        return (pair[0], Chosen(pair[1], row[self.rejected])) if pair and self.rejected is not None else pair
 
 
 def select(names: Sequence[str], languages: Languages, templates: Templates, place: object) -> Selection:
@@ -54,7 +56,8 @@ def select(names: Sequence[str], languages: Languages, templates: Templates, pla
     sides = ["" if index is None else names[index] for index in (source, target)]
     sequel = find_field("input", names) if sides[0].strip().casefold() == "instruction" else None
     sequel = None if templates.source or sequel in (target, *fields.values()) else sequel
-    return Selection(source, target, templates, fields, sequel, row_languages(codes, sides, languages))
+    rejected = find_field("rejected", names) if languages.source and sides[1].strip().casefold() == "chosen" else None
+    return Selection(source, target, templates, fields, sequel, row_languages(codes, sides, languages), rejected)
 
 
 def pairs_of(

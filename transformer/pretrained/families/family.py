@@ -9,6 +9,7 @@ import numpy as np
 
 from transformer.config.schema import ModelConfig
 from transformer.errors import UserError
+from transformer.pretrained.tensors import Tensors
 
 Values = dict[str, Any]
 
@@ -71,6 +72,9 @@ class Family:
     tables: Mapping[str, str]  # Their embeddings, by use: shared, source, target.
     ignored: str  # A pattern of the tensors that Transformers does not use either.
     head: str = "lm_head.weight"  # It lies outside the body, so it has no prefix.
+    bias: str = "final_logits_bias"  # So does this.
+    # Brings a file's tensors into the form that `links` reads, and gives our keys that only they settle.
+    tidy: Callable[[Tensors], Values] = lambda tensors: {}
 
     def require_understood(self, stated: Values) -> None:
         """Refuses a setting of their config.json that is not followed. Older families have a closed list of them."""

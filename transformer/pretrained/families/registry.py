@@ -10,6 +10,7 @@ from transformer.config import fields
 from transformer.config.schema import Config, ModelConfig
 from transformer.errors import UserError
 from transformer.pretrained.families.bart import BART, M2M100, MARIAN, MBART
+from transformer.pretrained.families.bert import BERT, ROBERTA, XLM_ROBERTA
 from transformer.pretrained.families.family import Family, Values
 from transformer.pretrained.families.gpt2 import GPT2
 from transformer.pretrained.families.llama import GEMMA2, GEMMA3, LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3, T5GEMMA
@@ -33,8 +34,12 @@ FAMILIES = {
         GEMMA2,
         GEMMA3,
         T5GEMMA,
+        BERT,
+        ROBERTA,
+        XLM_ROBERTA,
     )
 }
+ENCODERS = [name for name, family in FAMILIES.items() if "num_decoder_layers" in family.fixed]
 
 # These change no trained model's function, or are settled by its weights.
 _TUNABLE = {key.removeprefix("model.") for key in fields.dotted_keys(Config, fields.Trait.TUNABLE)}
@@ -63,7 +68,8 @@ def family_of(config: ModelConfig, original: Values) -> Family:
     if not config.has_decoder:
         raise UserError("An encoder-only model cannot be exported. Use it through transformer.load(…).module.")
     named = FAMILIES.get(original.get("model_type", ""))
-    is_alike = [one for one in FAMILIES.values() if ("num_encoder_layers" in one.fixed) != config.has_encoder]
+    with_decoders = (one for name, one in FAMILIES.items() if name not in ENCODERS)
+    is_alike = [one for one in with_decoders if ("num_encoder_layers" in one.fixed) != config.has_encoder]
     lost = {family.model_type: _lost_in(family, config, original) for family in ([named] if named else []) + is_alike}
     nearest = min(lost, key=lambda name: len(lost[name]))
     if lost[nearest]:

@@ -13,8 +13,7 @@ from transformer.model.transformer import Transformer
 
 def taught(targets: Targets, batch: Batch, teachers: Sequence[tuple[Transformer, Batch]], weight: float) -> Targets:
     """Each teacher comes with the same examples, in its own framing and as its own architecture reads them."""
-    outputs = tuple(_output_for(batch, *one) for one in teachers)
-    heads = tuple(teacher.head for teacher, _ in teachers)
+    outputs, heads = zip(*(one.head.transformed(_output_for(batch, one, own)) for one, own in teachers), strict=True)
     return targets.replace(teacher_outputs=outputs, teacher_heads=heads, teacher_weight=weight)
 
 

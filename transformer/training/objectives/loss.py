@@ -47,6 +47,7 @@ def summed(
     kernel: Callable[..., Scalar], hidden: Array, head: Head, targets: Targets, batch: Batch, is_chunked: bool = True
 ) -> Loss:
     """With the batch's weights. Each device takes its own tokens, and if it can only its own rows of the head."""
+    hidden, head = head.transformed(hidden)
     hidden, weights = hidden.reshape(-1, *hidden.shape[2:]), jnp.ravel(batch.weights)
     mesh = current_mesh()
     if mesh is None:

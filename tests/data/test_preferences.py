@@ -1,0 +1,109 @@
+"""Preferences and prompts, in the forms that TRL's datasets have."""
+
+import json
+
+import numpy as np
+import pandas
+import pytest
+
+from tests.support.commands import call, refusal
+from tests.support.configs import tiny
+from transformer.training.inputs import prepared
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def reply(text):
+    return [{"role": "assistant", "content": text}]
+
+
+FORMS = {
+    "plain": {"prompt": "Who is it?", "chosen": "A dog.", "rejected": "A cat."},
+    "language": {"Rejected": "A cat.", "en": "Who is it?", "Chosen": "A dog.", "score": 3},
+    "turns": {"prompt": turns("Who is it?"), "chosen": reply("A dog."), "rejected": reply("A cat.")},
+    "implicit": {"chosen": turns("Who is it?", "A dog."), "rejected": turns("Who is it?", "A cat.")},
+    "both": {
+        "prompt": "Who is it?",
+        "chosen": turns("Who is it?", "A dog."),
+        "rejected": turns("Who is it?", "A cat."),
+    },
+}
+
+
+def read(file):
+    result = call("corpus", f"--data={file}")
+    assert result.status == 0, result.err
+    return [
+        [record.get(key) for key in ("source", "target", "rejected")]
+        for record in map(json.loads, result.out.splitlines())
+    ]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_and_format_gives_the_same_preference(form, tmp_path):
+    table = pandas.DataFrame([FORMS[form]] * 2)
+    table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    table.to_parquet(tmp_path / "a.parquet")
+    if form in ("plain", "language"):
+        table.to_csv(tmp_path / "a.csv", sep=";", index=False)
+    for file in tmp_path.iterdir():
+        assert read(file) == [["Who is it?", "A dog.", "A cat."]] * 2, file
+
+
+def test_whole_texts_part_where_they_differ_and_other_histories_are_refused(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text(
+        json.dumps({"chosen": "The sky is blue.", "rejected": "The sky is black."})
+    )
+    assert read(file) == [["The sky is", "blue.", "black."]]
+    file.write_text(json.dumps({"chosen": turns("Who?", "A dog."), "rejected": turns("What?", "A cat.")}))
+    assert "line 1: the outputs must" in refusal("corpus", f"--data={file}")
+
+
+@pytest.mark.parametrize("encoder_layers", [1, 0])
+def test_a_rejected_target_lies_beside_its_chosen_one(encoder_layers, tmp_path):
+    rng = np.random.default_rng(0)
+    records = {f"s{n}": ["c" * rng.integers(1, 20), "r" * rng.integers(1, 20)] for n in range(40)}
+    faulty = {"long": ["c", "r" * 99], "blank": ["c", " "]}
+    lines = [["prompt", "chosen", "rejected"], *([source, *both] for source, both in (records | faulty).items())]
+    (tmp_path / "a.tsv").write_text("\n".join(map("\t".join, lines)))
+    changes = {"data__task": "preference", "train__objective": "dpo", "data__vocabulary_type": "byte"}
+    config = tiny(data__train=tmp_path / "a.tsv", model__num_encoder_layers=encoder_layers, **changes)
+    data, found = prepared(config), {}
+    assert sorted(data.dropped.values()) == [1, 1]
+    loader = data.loader(config, [config.row_lengths])
+    for step in range(1, 30):
+        both = loader.one_epoch(step, np.arange(config.rows))
+        for row in range(config.rows):
+            for segment in range(1, both[0].target.segments[row].max() + 1):
+                sources, targets = zip(*(sides_of(one, row, segment, data.tokenizer) for one in both), strict=True)
+                assert sources[0] == sources[1] and sources[0] not in found
+                found[sources[0]] = list(targets)
+    assert found == records
+
+
+def sides_of(batch, row, segment, tokenizer):
+    is_own, labels = batch.target.segments[row] == segment, batch.labels[row]
+    source = (
+        batch.source.tokens[row][batch.source.segments[row] == segment]
+        if batch.source
+        else labels[is_own & (batch.weights[row] == 0)]
+    )
+    return tokenizer.decode(source.tolist()), tokenizer.decode(labels[is_own & (batch.weights[row] > 0)].tolist())
+
+
+def test_an_epoch_of_prompts_has_each_as_often_as_its_weight_says(tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n\nthree\n")
+    (tmp_path / "b.jsonl").write_text(json.dumps({"id": 1, "prompt": "four\nlines"}))
+    changes = {
+        "data__task": "prompts",
+        "train__objective": "grpo",
+        "train__reward": "a:b",
+        "train__options": {"prompts": 2},
+    }
+    config = tiny(data__train=f"{tmp_path}/a.txt,{tmp_path}/b.jsonl@3", data__vocabulary_type="byte", **changes)
+    prompts = prepared(config).prompts(config)
+    first, second = ([record[0] for step in steps for _, record in prompts(step)] for steps in ((1, 2, 3), (4, 5, 6)))
+    assert sorted(first) == sorted(second) == [*["four\nlines"] * 3, "one", "three", "two"]
+    assert first != second and prompts(2) == prepared(config).prompts(config)(2)

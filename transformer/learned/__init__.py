@@ -1,0 +1,1 @@
+"""Metrics that run a published encoder. Each module's `scorer` takes what follows the colon in the metric's name."""
