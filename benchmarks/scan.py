@@ -3,6 +3,7 @@
 python benchmarks/scan.py [LAYERS ...]
 """
 
+import gc
 import statistics
 import sys
 import time
@@ -19,6 +20,7 @@ from transformer.training.step import TrainStep
 
 def compiled(layers: int, scan: bool) -> tuple[TrainStep, jax.stages.Compiled, float]:
     jax.clear_caches()
+    gc.collect()
     overrides = {"model.num_decoder_layers": layers, "model.scan": scan, "train.batch_tokens": 1024}
     config, start = resolve(transformer.load_config("pretrain", overrides)), time.monotonic()
     step = TrainStep(config, config.data.vocab_size, make_mesh(config))
@@ -39,6 +41,7 @@ reuse_freed_memory()
 compiled(1, scan=True)  # The first pays for imports.
 print("| Layers | Compiling without scan | With scan | A step with scan, to one without |")
 for layers in map(int, sys.argv[1:] or (2, 8, 32)):
-    plain, scanned = compiled(layers, scan=False), compiled(layers, scan=True)
+    scanned, plain = compiled(layers, scan=True), compiled(layers, scan=False)
     ratio = seconds_a_step(*scanned[:2]) / seconds_a_step(*plain[:2])
     print(f"| {layers} | {plain[2]:.1f} s | {scanned[2]:.1f} s | {ratio:.2f} |", flush=True)
+    del scanned, plain

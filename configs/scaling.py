@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 from transformer.configs import pretrain
 
-from transformer.config.trials import grid, trial
+from transformer.config.trials import Change, grid, trial
 
 PAPER = {
     "model.positions": "sinusoidal",
@@ -12,6 +12,8 @@ PAPER = {
     "model.gated": False,
     "model.feed_forward_bias": True,
 }
+# For each budget, in TFLOPs. A larger one suits a wider model.
+WIDTHS = {0.5: (24, 40, 64), 1: (24, 40, 64), 2: (40, 64, 96), 4: (40, 64, 96)}
 
 
 def get_config() -> ConfigDict:
@@ -28,17 +30,22 @@ def get_config() -> ConfigDict:
     config.train.checkpoint_every = 2000
     config.optimizer.warmup_steps = 30
 
-    # A gated network has three matrices, so it is two thirds as wide.
-    blocks = [("paper", PAPER, 4), ("today", {}, 8 / 3)]
-    models = [
+    def models(widths: tuple[int, ...]) -> list[Change]:
+        # A gated network has three matrices, so it is two thirds as wide.
+        return [
+            one
+            for name, block, widening in [("paper", PAPER, 4), ("today", {}, 8 / 3)]
+            for width in widths
+            for one in trial(
+                f"{name},d_model={width}", block | {"model.d_model": width, "model.d_ff": round(widening * width)}
+            )
+        ]
+
+    rates = {"optimizer.learning_rate": [8e-3, 1.6e-2, 3.2e-2]}
+    config.sweep.trials = [
         one
-        for name, block, widening in blocks
-        for width in (24, 40, 64)
-        for one in trial(
-            f"{name},d_model={width}", block | {"model.d_model": width, "model.d_ff": round(widening * width)}
-        )
+        for flops, widths in WIDTHS.items()
+        for one in grid(trial(f"flops={flops}e12", {"train.flops": flops * 1e12}), models(widths), rates)
     ]
-    budgets = [one for flops in (0.5, 1, 2, 4) for one in trial(f"flops={flops}e12", {"train.flops": flops * 1e12})]
-    config.sweep.trials = grid(budgets, models, {"optimizer.learning_rate": [8e-3, 1.6e-2, 3.2e-2]})
     config.sweep.metric = "loss"
     return config

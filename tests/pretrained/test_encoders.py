@@ -24,7 +24,7 @@ def test_logits_and_framing_equal_transformers(name, published):
     expected = np.load(RECORDED)[f"{name}.logits"]
     np.testing.assert_allclose(outputs(published(name).workdir)[1][:, ::10], expected, atol=1e-5 * abs(expected).max())
     ours, theirs = transformer.load(published(name).workdir).tokenizer, open_tokenizer(published(name).folder)
-    assert ours.framed([PAIRS[0][0]], "source") == [theirs(PAIRS[0][0])["input_ids"]]
+    assert ours.framed([text := f"{PAIRS[0][0]} ☃"], "source") == [theirs(text)["input_ids"]]
     assert ours.mask == theirs.mask_token_id
     assert ours.mask not in ours.encode(f"a {theirs.mask_token} b")
 

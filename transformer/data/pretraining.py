@@ -4,6 +4,7 @@ A window comes as its pieces, one for each document in it. No example reaches fr
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -60,11 +61,11 @@ def masked_lm(pieces: list[Piece], tokenizer: Tokenizer, rng: Rng, config: Confi
     chosen = rng.permutation(places)[: max(round(len(places) * config.data.task_options["noise_density"]), 1)]
     fate, others = rng.random(len(chosen)), rng.choice(_ordinary_tokens(cast(Any, tokenizer)), len(chosen))
     source, weights = tokens.copy(), np.zeros(len(tokens))
-    source[chosen] = np.select([fate < 0.8, fate < 0.9], [tokenizer.mask, others], tokens[chosen])
+    source[chosen] = np.where(fate < 0.8, tokenizer.mask, np.where(fate < 0.9, others, tokens[chosen]))
     weights[chosen] = 1
-    cuts = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
-    columns = ([one.tolist() for one in np.split(values, cuts)] for values in (source, tokens, weights))
-    examples, (before, after) = list(map(Example, *columns)), tokenizer.special_tokens["source"]
+    bounds = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
+    examples = [Example(*(one[start:end].tolist() for one in (source, tokens, weights))) for start, end in bounds]
+    before, after = tokenizer.special_tokens["source"]
 
     def framed(one: Example) -> Example:
         """A published encoder reads each text between two tokens of its own."""
@@ -102,7 +103,8 @@ def window_examples(
     window: Piece, before: int, tokenizer: Tokenizer, rng: Rng, config: Config
 ) -> tuple[list[Example], list[int]]:
     """With the decoder's first input for each. `before` is the token before the window, which `causal_lm` reads."""
-    pieces = np.split(window, np.flatnonzero(window[:-1] == tokenizer.eos) + 1)
+    cuts = ((window[:-1] == tokenizer.eos).nonzero()[0] + 1).tolist()
+    pieces = [window[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
     examples = TASKS[config.data.task](pieces, tokenizer, rng, config)
     starts = [tokenizer.start] * len(examples)
     if config.data.task == "causal_lm" and before != tokenizer.eos:
@@ -120,16 +122,15 @@ def _corrupted(text: Piece, noise: int, spans: int, tokenizer: Tokenizer, rng: R
     """Every way to cut the noise into spans, and to place them so that no two touch, is equally likely."""
     spans = min(spans, (len(text) + 1) // 2)
     noise = max(min(noise, len(text) - spans + 1), spans)
-    noise_before = np.sort([0, *rng.permutation(noise - 1)[: spans - 1] + 1])
+    noise_before = np.sort(np.append(rng.permutation(noise - 1)[: spans - 1] + 1, 0))
     text_before = np.sort(rng.permutation(len(text) - noise + 1)[:spans])
-    is_noise = np.zeros(len(text), bool)
-    is_noise[np.arange(noise) + np.repeat(text_before, np.diff([*noise_before, noise]))] = True
-    sentinels = np.resize(tokenizer.sentinels, spans)  # A very long row uses them again.
-    source, target = (
-        np.insert(text[~is_noise], text_before, sentinels),
-        np.insert(text[is_noise], noise_before, sentinels),
-    )
-    return Example([*source.tolist(), tokenizer.eos], [*target.tolist(), tokenizer.eos])
+    source, target, tokens, read = list[int](), list[int](), text.tolist(), 0
+    bounds = itertools.pairwise([*noise_before.tolist(), noise])
+    sentinels = itertools.cycle(tokenizer.sentinels)  # A very long row uses them again.
+    for kept, (first, last), sentinel in zip(text_before.tolist(), bounds, sentinels, strict=False):
+        source += [*tokens[read : kept + first], sentinel]
+        target += [sentinel, *tokens[kept + first : (read := kept + last)]]
+    return Example([*source, *tokens[read:], tokenizer.eos], [*target, tokenizer.eos])
 
 
 @functools.lru_cache(2)

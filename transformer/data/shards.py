@@ -43,20 +43,19 @@ class Share(NamedTuple):
 ALONE = Share()
 
 
-def encoded(passages: Sequence[Passage], tokenizer: Tokenizer) -> list[list[int]]:
+def encoded(passages: Sequence[Passage], tokenizer: Tokenizer) -> list[Int[np.ndarray, " _"]]:
     """As their documents would be encoded whole, without the end tokens."""
 
     # Many tokenizers put a space before a text. So a later passage follows a letter, which is then removed.
-    def after(letter: str, text: str, ids: list[int] | None = None) -> list[int] | None:
-        start, ids = starts[letter], tokenizer.encode(letter + text) if ids is None else ids
-        return ids[len(start) :] if ids[: len(start)] == start else None
-
-    def continuation(text: str, ids: list[int]) -> list[int]:
-        tries = itertools.chain([after("a", text, ids)], (after(letter, text) for letter in "0."))
-        return next((one for one in tries if one is not None), None) or tokenizer.encode(text)
+    def continuation(text: str, after_a: np.ndarray) -> np.ndarray:
+        for letter, start in starts.items():
+            ids = after_a if letter == "a" else tokenizer.encode_to_arrays([letter + text])[0]
+            if len(ids) > len(start) and ids[: len(start)].tolist() == start:
+                return ids[len(start) :]
+        return tokenizer.encode_to_arrays([text])[0]
 
     starts = {letter: tokenizer.encode(letter) for letter in "a0."}
-    every = tokenizer.encode([one.text if one.starts else f"a{one.text}" for one in passages])
+    every = tokenizer.encode_to_arrays([one.text if one.starts else f"a{one.text}" for one in passages])
     return [ids if one.starts else continuation(one.text, ids) for one, ids in zip(passages, every, strict=True)]
 
 
@@ -103,16 +102,15 @@ class ShardWriter:
     def _write_shard(self, name: str, passages: Iterable[Passage]) -> None:
         """The tokenizer works on all cores, while this thread reads the next passages."""
         tokenizer, config = self._tokenizer, self._splits.config
-        dropout: Any = (
-            BpeDropout(tokenizer, config.bpe_dropout, f"{config.seed} {name}") if config.bpe_dropout else list
-        )
+        dropout = config.bpe_dropout and BpeDropout(tokenizer, config.bpe_dropout, f"{config.seed} {name}")
         content, counts, checksum = bytearray(), collections.Counter[str](), 0
         batches = map(list, _runs(passages, _CHARACTERS_AT_ONCE))
         with progress_bar(f"Tokenising shard {name}", unit=" tokens", unit_scale=True) as bar:
             for batch, ids in prefetch(lambda batch: (batch, encoded(batch, tokenizer)), batches):
-                ends = ([tokenizer.eos] * passage.ends for passage in batch)
-                pieces = itertools.chain.from_iterable(zip(dropout(ids), ends, strict=True))
-                tokens: np.ndarray = np.fromiter(itertools.chain.from_iterable(pieces), token_type(tokenizer))
+                ends = (np.full(int(passage.ends), tokenizer.eos) for passage in batch)
+                noised: Any = dropout([one.tolist() for one in ids]) if dropout else ids
+                pieces = [*itertools.chain.from_iterable(zip(noised, ends, strict=True))]
+                tokens: np.ndarray = np.concatenate(pieces, dtype=token_type(tokenizer), casting="unsafe")
                 content += tokens.tobytes()
                 powers = np.cumprod(np.full(len(tokens), _BASE, np.uint64))
                 checksum += pow(_BASE, counts["tokens"], 2**64) * int(powers @ (tokens + np.uint64(1)))

@@ -97,7 +97,7 @@ class TextLoader:
 
     def _that_fit(self, examples: list[Example]) -> list[Example]:
         """Among very many documents, their special tokens may not. The shortest then wait for another epoch."""
-        source, target = (length // self._windows_a_row for length in self._config.row_lengths)
+        source, target = (length // self._windows_a_row for length in self._row_lengths[0])
         while True:
             sources, targets = sum(len(one.source) for one in examples), sum(len(one.target) for one in examples)
             if (sources <= source and targets <= target) if source else sources + targets <= target:

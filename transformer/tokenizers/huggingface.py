@@ -157,6 +157,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]:
         encoded = self._encode(texts, side)
         only_text = self._library.only_text | (self._library.tags if side == "target" else set())
+        only_text = only_text - ({self.unknown} - {self.eos})  # It may stand for a character that is lacking.
         unknown = str(self._library.tokenizer.unk_token)
         return [
             self._as_text(text, side, only_text) if only_text.intersection(ids) or unknown in text else ids

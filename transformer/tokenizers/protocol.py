@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, overload
 
+import numpy as np
+from jaxtyping import Integer
+
 from transformer.config.schema import DataConfig
 from transformer.corpora import templates
 from transformer.corpora.languages import Languages
@@ -163,6 +166,10 @@ class Tokenizer(Protocol):
         return self.encode(f"({tag.strip('<>')})", "source")
 
     def encode_all(self, texts: Sequence[str], side: Side) -> list[list[int]]: ...
+
+    def encode_to_arrays(self, texts: Sequence[str]) -> list[Integer[np.ndarray, " _"]]:
+        """As `encode`, for much text."""
+        return [np.array(ids, np.int32) for ids in self.encode_all(texts, "target")]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Without padding, and the start, end and language tokens. An unknown token shows as ⁇."""

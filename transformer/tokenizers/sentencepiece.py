@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import sentencepiece
 from etils import epath
 
@@ -134,6 +135,12 @@ class SentencePieceTokenizer(Tokenizer):
         encoded = self._pieces.encode(list(texts), num_threads=_cores() if sum(map(len, texts)) > 20_000 else 1)
         pairs = zip(texts, encoded, strict=True)
         return [self._encode_with_space_mark(text) if _SPACE_MARK in text else ids for text, ids in pairs]
+
+    def encode_to_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Python's integers would be made on one core."""
+        if any(_SPACE_MARK in text for text in texts):
+            return super().encode_to_arrays(texts)
+        return self._pieces.encode(list(texts), num_threads=_cores(), return_type="numpy")
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._pieces.decode([int(token) for token in ids])
