@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.commands import call, refusal
 from tests.support.configs import tiny
+from transformer.corpora.languages import Languages
+from transformer.corpora.prompts import has_only_prompts, open_prompts
 from transformer.training.inputs import prepared
 
 
@@ -22,6 +24,8 @@ def reply(text):
 FORMS = {
     "plain": {"prompt": "Who is it?", "chosen": "A dog.", "rejected": "A cat."},
     "language": {"Rejected": "A cat.", "en": "Who is it?", "Chosen": "A dog.", "score": 3},
+    "input": {"input": "Who is it?", "chosen": "A dog.", "rejected": "A cat."},
+    "question": {"question": "Who is it?", "chosen": reply("A dog."), "rejected": reply("A cat.")},
     "turns": {"prompt": turns("Who is it?"), "chosen": reply("A dog."), "rejected": reply("A cat.")},
     "implicit": {"chosen": turns("Who is it?", "A dog."), "rejected": turns("Who is it?", "A cat.")},
     "both": {
@@ -107,3 +111,42 @@ def test_an_epoch_of_prompts_has_each_as_often_as_its_weight_says(tmp_path):
     first, second = ([record[0] for step in steps for _, record in prompts(step)] for steps in ((1, 2, 3), (4, 5, 6)))
     assert sorted(first) == sorted(second) == [*["four\nlines"] * 3, "one", "three", "two"]
     assert first != second and prompts(2) == prepared(config).prompts(config)(2)
+
+
+def jsonl(file, *records):
+    file.write_text("\n".join(map(json.dumps, records)))
+    return file
+
+
+def test_no_part_of_a_record_is_lost_or_turned(tmp_path):
+    file, plain = tmp_path / "a.jsonl", FORMS["plain"]
+    assert "It has: chosen, query, rejected" in refusal(
+        "corpus", f"--data={jsonl(file, {'query': 'Who?', 'chosen': 'A b', 'rejected': 'A c'})}"
+    )
+    assert read(jsonl(file, FORMS["turns"] | {"system": "Be brief."}, FORMS["turns"] | {"rejected": None})) == [
+        ["system: Be brief.\nuser: Who is it?", "A dog.", "A cat."]
+    ]
+    assert read(jsonl(file, plain | {"lp": "de-en"}, plain | {"lp": "en-de"})) == [[*plain.values()]]
+    for prompt in ("Sky?", turns("Sky?")):
+        labelled = jsonl(file, {"prompt": prompt, "completion": "Green.", "label": False})
+        assert "a label for each completion" in refusal("corpus", f"--data={labelled}")
+    solved = jsonl(file, {"prompt": turns("1+1?"), "solution": "2"})
+    assert json.loads(call("corpus", f"--data={solved}", "--target_language=solution").out)["target"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "has_targets"),
+    [
+        ("a.txt", "A dog, too.\n", False),
+        ("a.csv", 'Prompt\r\n"A dog, too."\r\n', False),
+        ("a.jsonl", '{"prompt": "A dog, too.", "text": "other"}', False),
+        ("a.jsonl", '{"source": "A dog, too."}', False),
+        ("a.jsonl", json.dumps({"prompt": turns("A dog, too.")}), False),
+        ("a.tsv", "source\ttarget\nA dog, too.\tEin Hund.\n", True),
+    ],
+)
+def test_prompts_are_found_in_any_form(name, content, has_targets, tmp_path):
+    (tmp_path / name).write_text(content)
+    (corpus,) = open_prompts(name, Languages("en", "de"), str(tmp_path))
+    assert [source for source, _ in corpus] == ["A dog, too."]
+    assert has_only_prompts(name, Languages("en", "de"), str(tmp_path), ("", "")) != has_targets

@@ -9,6 +9,8 @@ import sacrebleu
 import transformer
 from tests.support.commands import call, refusal
 from transformer.decoding.mbr import expected_utilities
+from transformer.evaluation.metrics import utilities
+from transformer.evaluation.references import References
 
 GIVEN = ["Ein Hund rennt.", "Ein Hund", "Eine Katze rennt schnell.", "Ein Hund"]
 RIGHT = ["Ein Hund rennt schnell.", "Ein Hund", "Ein Hund rennt.", "Zwei Katzen"]
@@ -44,3 +46,8 @@ def test_mbr_chooses_by_the_utility_that_is_named(translator):
     samples = [one.text for one in translator.nbest(["A dog sees a cat."], 8, strategy="sample")[0]]
     chosen = translator.translate(["A dog sees a cat."], strategy="mbr", samples=8, utility=f"{OWN}:brevity")
     assert len(chosen[0]) == min(map(len, samples)) < max(map(len, samples))
+
+
+def test_a_runaway_sample_gets_the_worst_score():
+    found = utilities("ter", ["a b", "a " * 600, "c d e f"], References([["a b"] * 3], "en"))
+    assert found.tolist() == [0, -200, -200]

@@ -214,8 +214,10 @@ def test_a_chat_model_trains_on_conversations(objective, tmp_path):
     if objective == "dpo":
         replies = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
         records = [one | replies for one in records]
+    (tmp_path / "valid.txt").write_text("Far too long. " * 100)
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
     changes = {"train__reward": BREVITY, "train__options": {"prompts": 3, "samples": 2}} if objective == "grpo" else {}
+    changes |= {"data__valid": tmp_path / "valid.txt"} if objective == "grpo" else {}
     train(
         objective,
         tmp_path / "run",
@@ -242,5 +244,5 @@ def test_the_recipe_prefers_the_best_sample_to_the_worst(trained, tmp_path):
     )
     assert len(records) > 8
     for one in records:
-        better, worse = chrf([one["chosen"], one["rejected"]], [dict(PAIRS)[one["source"]]] * 2)
+        better, worse = chrf([one["chosen"], one["rejected"]], [dict(PAIRS)[one["prompt"]]] * 2)
         assert better > worse

@@ -186,7 +186,9 @@ def _check_feedback(config: Config) -> None:
     unsuited += ["train.flops"] * bool(train.flops and train.reward)
     unsuited += ["train.metrics"] * bool(data.task == "prompts" and train.metrics)
     unsuited += ["train.best_by"] * (data.task == "prompts" and train.best_by != "loss")
-    unsuited += ["data.directions"] * bool(data.task == "prompts" and data.directions)
+    unsuited += [
+        f"data.{key}" for key in ("directions", "max_length_ratio") if data.task == "prompts" and getattr(data, key)
+    ]
     if unsuited:
         raise UserError(f"{unsuited[0]} cannot be used with data.task={data.task} and {objective}. Leave it out.")
     of_sampling = fields.values_of(train.sampling) if train.reward else {}
@@ -235,7 +237,7 @@ def _check_metrics(config: Config) -> None:
 def _check_together(config: Config) -> None:
     """Values that are each in range, but do not go together."""
     data, train = config.data, config.train
-    if config.rows < train.microbatches:
+    if config.rows < (1 if train.reward else train.microbatches):
         raise UserError(
             f"train.batch_tokens={train.batch_tokens} makes {config.rows} rows of data.row_length={data.row_length}, "
             f"but train.microbatches={train.microbatches} needs a row each. "

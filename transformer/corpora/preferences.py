@@ -1,15 +1,14 @@
 """Records of a prompt, a chosen output and a rejected one, in the forms that TRL's datasets have."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformer.corpora.conversations import Conversation, checked_text, read_messages
-from transformer.corpora.languages import Languages, means
+from transformer.corpora.languages import Languages
 from transformer.errors import UserError
 
-PROMPTS = ("prompt", "source", "src", "question", "instruction")
-COLUMNS = ("prompt", "completion", "chosen", "rejected")
+PROMPTS = ("prompt", "source", "src", "question", "instruction", "input_text", "input")
 
 
 class Chosen(str):
@@ -27,32 +26,61 @@ class Chosen(str):
 
 
 def is_beyond_a_table(record: Mapping[str, Any], languages: Languages) -> bool:
-    """Whether it has lists of turns, or two whole texts with no prompt beside them. Other records are plain rows."""
+    """Whether it has lists of turns, or two whole texts and no other that could be their prompt."""
     given = {key.lower(): value for key, value in record.items()}
     if not languages.source:
         return languages.target == "prompt" and isinstance(given.get("prompt"), list)
-    if not given.keys() >= {"chosen", "rejected"}:
-        return isinstance(given.get("prompt"), list) and "completion" in given
-    has_prompt = any(key in PROMPTS or means(key, languages.source) for key in given)
-    return not has_prompt or any(isinstance(given.get(key), list) for key in COLUMNS)
+    if not (outputs := _outputs_in(given, languages)):
+        return False
+    if any(isinstance(given.get(key), list) for key in ("prompt", *outputs[:1])):
+        return "prompt" in given or "chosen" in given
+    others = (value for key, value in given.items() if key not in outputs and not key.endswith("id"))
+    return len(outputs) == 2 and "prompt" not in given and not any(map(_could_be_a_prompt, others))
 
 
 def read_record(record: Any, languages: Languages, place: str) -> tuple[str, str]:
-    """Where the outputs repeat the prompt, it is what they have in common."""
+    """Where the outputs repeat the prompt, it is what they have in common. A record that lacks a part is blank."""
     given = {key.lower(): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+    prompt = next((given[key] for key in (languages.source.lower(), *PROMPTS) if key in given), None)
+    system = [{"role": "system", "content": given["system"]}] if given.get("system") else []
+
+    def conversation(turns: list[Any]) -> Conversation:
+        messages = read_messages(turns, place)
+        return Conversation(messages if messages[0]["role"] == "system" else read_messages([*system, *messages], place))
+
     if not languages.source:
-        return "", Conversation(read_messages(given.get("prompt"), place))
-    outputs = [given.get(key) for key in (("chosen", "rejected") if "chosen" in given else ("completion",))]
-    if "prompt" not in given and all(isinstance(one, str) for one in outputs) and len(outputs) == 2:
-        return _split(*(checked_text(str(one), place) for one in outputs))
+        return "", conversation(_as_turns(prompt, "user")) if prompt else ""
+    require_unlabelled(given, languages, place)
+    if not (outputs := [given[key] for key in _outputs_in(given, languages)]) or not all(outputs):
+        return "", ""
+    if not prompt and len(outputs) == 2 and all(isinstance(one, str) for one in outputs):
+        return _split(*(checked_text(one, place) for one in outputs))
     turns = [read_messages(_as_turns(one, "assistant"), place) for one in outputs]
     if any(one[-1]["role"] != "assistant" or one[:-1] != turns[0][:-1] for one in turns):
         raise UserError(f"{place}: the outputs must end in the assistant's turn, and differ only there.")
-    before = turns[0][:-1]
-    if not before or (isinstance(given.get("prompt"), list) and given["prompt"] and before[0]["role"] == "assistant"):
-        before = [*read_messages(_as_turns(given.get("prompt"), "user"), place), *before]
-    texts = [one[-1]["content"] for one in turns]
-    return Conversation(before), Chosen(*texts) if len(texts) == 2 else texts[0]
+    before, texts = turns[0][:-1], [one[-1]["content"] for one in turns]
+    if not before or before[0]["role"] == "assistant":
+        before = [*_as_turns(prompt or [], "user"), *before]
+    return (conversation(before), Chosen(*texts) if len(texts) == 2 else texts[0]) if before else ("", "")
+
+
+def require_unlabelled(names: Iterable[str], languages: Languages, place: object) -> None:
+    """In KTO's data, a label says whether a completion is good or bad."""
+    if {"completion", "label"} <= {name.strip().lower() for name in names} - {languages.target.lower()}:
+        raise UserError(
+            f"{place} has a label for each completion, so some may be bad ones. Keep only the good ones. "
+            "To read them all, name completion as the target's language."
+        )
+
+
+def _outputs_in(given: Mapping[str, Any], languages: Languages) -> list[str]:
+    if given.keys() >= {"chosen", "rejected"}:
+        return ["chosen", "rejected"]
+    return [key for key in (languages.target.lower(), "completion") if key in given][:1]
+
+
+def _could_be_a_prompt(value: Any) -> bool:
+    return isinstance(value, list | dict) or (isinstance(value, str) and any(map(str.isalpha, value)))
 
 
 def _as_turns(value: Any, role: str) -> Any:

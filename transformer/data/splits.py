@@ -150,7 +150,8 @@ class Splits:
         if not isinstance(pair[1], Chosen):
             raise UserError(
                 f"data.task=preference needs records with a prompt or a source, `chosen` and `rejected`, but "
-                f"{corpus.name} has one with no rejected output: {pair[0][:60]!r}."
+                f"{corpus.name} has one with no rejected output: {pair[0][:60]!r}. If it has another column of "
+                "targets too, set data.target_language=chosen."
             )
         return [pair[1].rejected]
 

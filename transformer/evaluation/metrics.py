@@ -1,5 +1,6 @@
 """Each metric by its name."""
 
+import contextlib
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from transformer.evaluation import sacre
 from transformer.evaluation.error_rates import error_rate, exact_match
 from transformer.evaluation.references import References
 from transformer.evaluation.rouge import rouge
-from transformer.evaluation.scorers import OfSentences, Scorer, require_references
+from transformer.evaluation.scorers import OfSentences, Scorer, TooLong, require_references
 
 _NO_SOURCES = "\nIts `sources` were None. If it needs them, name their file with --source."
 _NO_REFERENCES = "\nIts `references` were None, because this text has none."
@@ -60,8 +61,18 @@ def load_metric(name: str, language: str = "") -> Callable[..., list[float]]:
 
 
 def utilities(name: str, hypotheses: Texts, references: References) -> np.ndarray:
-    """Each sentence's score, negated for an error rate, so that higher is always better."""
-    return scorer_of(name, references.language).each(hypotheses, references) * (-1 if is_better_low(name) else 1)
+    """Each sentence's score, negated for an error rate, so that higher is always better.
+
+    A runaway output that is too long for the metric gets the worst score.
+    """
+    scorer, sign = scorer_of(name, references.language), -1 if is_better_low(name) else 1
+    with contextlib.suppress(TooLong):
+        return sign * scorer.each(hypotheses, references)
+    found = np.full(len(hypotheses), np.nan)
+    for number, hypothesis in enumerate(hypotheses):
+        with contextlib.suppress(TooLong):
+            (found[number],) = sign * scorer.each([hypothesis], references.among([number]))
+    return np.nan_to_num(found, nan=np.nanmin([*found, min(100 * sign, 0)]))
 
 
 def remembering(scorer: Scorer) -> Scorer:

@@ -33,6 +33,7 @@ class OfCorpus(NamedTuple):
     signature: Callable[[References], str] | None = None
     of_a_sentence: Callable[[np.ndarray, References], float] | None = None  # If it is another function.
     needs_references: bool = True
+    forget: Callable[[], None] = lambda: None
 
     def score(self, hypotheses: Sequence[str], references: References) -> float:
         self.check(hypotheses, references)
@@ -51,6 +52,7 @@ class OfSentences(NamedTuple):
     check: Callable[[Sequence[str], References], None] = _accept
     signature: Callable[[References], str] | None = None
     needs_references: bool | None = True  # Of a researcher's metric, it is not known.
+    forget: Callable[[], None] = lambda: None  # Whatever it has kept of earlier texts.
 
     def score(self, hypotheses: Sequence[str], references: References) -> float:
         self.check(hypotheses, references)

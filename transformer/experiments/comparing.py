@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from transformer import storage
 from transformer.config import fields
-from transformer.config.metrics import OF_THE_LOSS, REWARD, key_of, metric_names, title_of
+from transformer.config.metrics import OF_THE_LOSS, REWARD, TITLES, key_of, metric_names, title_of
 from transformer.console import log
 from transformer.errors import UserError, suggest
 from transformer.evaluation.metrics import remembering, scorer_of
@@ -18,7 +18,7 @@ from transformer.experiments import tables
 from transformer.experiments.records import Groups, Record, group_by_seed, read_runs, require_subset
 from transformer.experiments.scaling import fit_variants
 from transformer.experiments.significance import Significance
-from transformer.plugins import LEARNED_METRICS, is_plugin
+from transformer.plugins import LEARNED_METRICS
 from transformer.runs.outputs import Outputs
 from transformer.storage import Location
 
@@ -136,8 +136,8 @@ def compare(
         raise UserError(f"No run has scored data.{split}. {remedy} with that key set.{_if_imported(records)}")
     usual = "loss" if scaling else next((run.metric for run in records if run.config), "bleu")
     name, *_ = names = _metrics_named(fields.convert(str, metric or usual, "--metric"), records)
-    # A researcher's code runs only when the caller names it.
-    scorers = {one: _scorer(one) for one in names if one not in _ONLY_KEPT and (metric or not is_plugin(one))}
+    # A researcher's code, or a learned metric's model, runs only when the caller names it.
+    scorers = {one: _scorer(one) for one in names if one not in _ONLY_KEPT and (metric or one in TITLES)}
     groups = group_by_seed([_scored(run, scorers) for run in records])
 
     settings = [runs[0].settings for runs in groups.values() if runs[0].config]
@@ -250,6 +250,11 @@ def _warnings(records: list[Record], baseline: list[Record], metric: str, split:
         "its, and are not tested against it": [run for run in scored if not run.has_the_text_of(first, split)],
         f"These and {trained[0].path if trained else ''} have different vocabularies, so their perplexities do not "
         "compare": [run for run in trained if run.vocabulary != trained[0].vocabulary],
+        f"These have another train.reward than {first.path}, so their rewards do not compare with its": [
+            run
+            for run in trained
+            if metric == REWARD and run.settings["train.reward"] != first.settings.get("train.reward")
+        ],
         "These have not finished, so they have curves but no scores": [run for run in records if not run.is_finished],
         f"These did not score data.{split}, or not that set of it": [run for run in finished if not run.scores],
         f"These did not keep {metric} (for a mean of directions, choose one with --set)": [

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -64,7 +65,9 @@ class Record:
         return values
 
     def padded_tokens(self, step: float) -> int:
-        """How many the run has trained on by this step."""
+        """How many the run has trained on by this step. Those of samples are estimated from the logged steps."""
+        if self.config and self.config.train.reward and self.logged:
+            return round(step * statistics.fmean(line["tokens"] for line in self.logged))
         return int(step) * self.config.padded_tokens if self.config else 0
 
     @property

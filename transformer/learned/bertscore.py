@@ -30,7 +30,7 @@ _LAYERS = {
 }
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(3)  # A metric, a utility and a reward.
 def scorer(name: str) -> OfSentences:
     """MODEL, or MODEL@LAYER."""
     model, layer = named.groups() if (named := re.fullmatch(r"(.+)@(\d+)", name)) else (name, None)
@@ -48,7 +48,9 @@ def scorer(name: str) -> OfSentences:
         each = (row for chunk in known.of_rows(rows) for row in chunk)
         return np.array([100 * max(f1(given, one) for one in right) for given, *right in each])
 
-    return OfSentences(values, signature=lambda _: f"model:{model}|layer:{encoder.layers}|idf:no|rescaled:no")
+    return OfSentences(
+        values, signature=lambda _: f"model:{model}|layer:{encoder.layers}|idf:no|rescaled:no", forget=known.forget
+    )
 
 
 def f1(hypothesis: Vectors, reference: Vectors) -> float:

@@ -42,7 +42,7 @@ _USUAL: dict[str, Any] = {
 _AT_ONCE = 256
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(3)  # A metric, a utility and a reward.
 def scorer(checkpoint: str) -> OfSentences:
     """A .ckpt file, a folder with checkpoints/model.ckpt, or such a folder's name on the Hub."""
     file, described = _files(checkpoint)
@@ -101,7 +101,9 @@ def estimator(name: str, settings: dict[str, Any], readers: Any) -> OfSentences:
         counts = np.array([len(right) for right in rights])
         return 100 * np.add.reduceat(np.concatenate(scores), np.cumsum(counts) - counts) / counts
 
-    return OfSentences(values, signature=lambda _: f"model:{name}", needs_references=needs_references)
+    return OfSentences(
+        values, signature=lambda _: f"model:{name}", needs_references=needs_references, forget=sentences.forget
+    )
 
 
 def sparsemax(scores: np.ndarray) -> np.ndarray:

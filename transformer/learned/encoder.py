@@ -75,6 +75,9 @@ class Remembered:
 
     def __init__(self, title: str, function: Callable[[list[str]], Sequence[np.ndarray]]) -> None:
         self._title, self._function = title, function
+        self.forget()
+
+    def forget(self) -> None:
         self._known, self._bytes = collections.OrderedDict[str, np.ndarray](), 0
 
     def of_rows(self, rows: Sequence[Sequence[str]]) -> Iterator[list[list[np.ndarray]]]:

@@ -95,7 +95,13 @@ def _max_length(lengths: np.ndarray, config: Config, row_length: int) -> int:
     longer = lengths.max(axis=1)
     usual = int(np.quantile(longer, _KEPT_SHARE, method="higher"))
     needed = max(int(longer[longer <= 1.25 * usual].max()), USUAL_MAX_LENGTH, config.data.target_max_length)
-    in_a_microbatch = config.train.batch_tokens // config.train.microbatches // (1 + config.has_prompts)
+    if config.train.reward:  # A sample must fit too.
+        needed = max(
+            needed,
+            config.decode.max_tokens or (usual + config.decode.max_extra_length) * (config.data.task == "prompts"),
+        )
+    microbatches = 1 if config.train.reward else config.train.microbatches
+    in_a_microbatch = config.train.batch_tokens // microbatches // (1 + config.has_prompts)
     return min(needed + -needed % 16, config.model.max_positions or _MOST, row_length, in_a_microbatch, _MOST)
 
 

@@ -56,6 +56,8 @@ def _describe_sampling(config: Config, prompts: Prompts) -> None:
         f"A step draws {sampling.samples} samples for each of {sampling.prompts:,} prompts, and rewards them by "
         f"{config.train.reward}. {steps:,} steps make {steps * sampling.prompts / prompts.per_epoch:,.1f} epochs."
     )
+    if config.data.task == "prompts":
+        log.info("The reward gets no references. If the corpus has some, name their column in data.target_language.")
 
 
 def _describe_batches(step: TrainStep, loader: AnyLoader) -> None:
@@ -143,6 +145,6 @@ class Reporter:
 
     def _status(self, metrics: dict[str, float]) -> str:
         utilisation = f", MFU {self._speed / self._peak_speed:.1%}" if self._peak_speed else ""
-        shown = (REWARD, "length", "kl") if self._config.reward else ("accuracy",)
+        shown = (REWARD, "length", "unfinished", "kl") if self._config.reward else ("accuracy",)
         others = "".join(f", {name} {metrics[name]:.4g}" for name in shown if name in metrics)
         return f"loss {metrics['loss']:.3f}{others}, {self._speed:,.0f} tokens/s{utilisation}"

@@ -15,11 +15,12 @@ from transformer.corpora.sets import TextSet
 from transformer.data.batch import Batch, Example, Examples, RowLengths
 from transformer.data.packing import pack
 from transformer.data.records import Prompt
-from transformer.evaluation.metrics import utilities
+from transformer.evaluation.metrics import scorer_of, utilities
 from transformer.evaluation.references import References
 from transformer.inference.corpus_scores import shared_out
 from transformer.inference.reading import Reader
-from transformer.inference.searching import Searcher
+from transformer.inference.requests import Request
+from transformer.inference.searching import Hypothesis, Searcher
 from transformer.inference.translator import Translator
 from transformer.tokenizers.protocol import Tokenizer
 from transformer.training.decoder import Decoder
@@ -47,6 +48,7 @@ class Group(NamedTuple):
     forced: int
     outputs: list[list[int]]
     rewards: list[float]
+    unfinished: int = 0  # So many stop at the limit.
 
 
 class WithSampling:
@@ -69,19 +71,18 @@ def mean_reward(model: Translator, sets: Sequence[TextSet]) -> dict[str, float]:
     """Of one sample for each source of the first set, drawn with the same random numbers every time."""
     prompts = [(one.languages, record) for one in sets if one.name == sets[0].name for record in one.records]
     prompts = [(languages, record) for languages, record in prompts if record[0].strip()]
-    return means_of(sample(model, prompts, 1, model.config.data.seed, 0, fits_rows=False))
+    return means_of(sample(model, prompts, 1, model.config.data.seed, 0))
 
 
 def means_of(groups: Sequence[Group]) -> dict[str, float]:
     return {
         REWARD: statistics.fmean(reward for group in groups for reward in group.rewards),
         "length": statistics.fmean(len(output) - group.forced for group in groups for output in group.outputs),
+        "unfinished": statistics.fmean(group.unfinished / len(group.outputs) for group in groups),
     }
 
 
-def sample(
-    model: Translator, prompts: Sequence[Prompt], count: int, seed: int, first_line: int, fits_rows: bool = True
-) -> list[Group]:
+def sample(model: Translator, prompts: Sequence[Prompt], count: int, seed: int, first_line: int) -> list[Group]:
     """The samples depend on the weights, the seed and each prompt's line alone."""
     config = model.config
     decode = dataclasses.replace(config.decode, **_UNSHAPED, temperature=config.train.sampling.temperature, seed=seed)
@@ -91,7 +92,7 @@ def sample(
         for languages in dict.fromkeys(prompts[n][0] for n in share):
             own = {first_line + n + 1: prompts[n][1] for n in share if prompts[n][0] == languages}
             directed = model.directed(*languages) if config.data.directions else model
-            found |= zip(own, _of_records(directed, decode, own, count, fits_rows), strict=True)
+            found |= zip(own, _of_records(directed, decode, own, count), strict=True)
         return [found[line] for line in sorted(found)]
 
     with ignoring_lines():
@@ -101,7 +102,7 @@ def sample(
 def lay_out(groups: Sequence[Group], row_lengths: RowLengths, rows: np.ndarray) -> tuple[Batch]:
     """These rows of the packed samples."""
     examples, starts = [], []
-    for source, start, forced, outputs, rewards in groups:
+    for source, start, forced, outputs, rewards, _ in groups:
         of_group = statistics.fmean(rewards), statistics.stdev(rewards)
         for output, reward in zip(outputs, rewards, strict=True):
             weights = [float(place >= forced) for place in range(len(output))]
@@ -116,30 +117,36 @@ def lay_out(groups: Sequence[Group], row_lengths: RowLengths, rows: np.ndarray) 
     return (joined.batch(own, np.searchsorted(rows, their_rows[own]), len(rows), row_lengths),)
 
 
-def _of_records(
-    model: Translator, decode: DecodeConfig, records: dict[int, Any], count: int, fits_rows: bool
-) -> list[Group]:
+def _of_records(model: Translator, decode: DecodeConfig, records: dict[int, Any], count: int) -> list[Group]:
     config, tokenizer, positions = model.config, model.tokenizer, model.live.most_positions
     searcher, texts = Searcher(config, decode, tokenizer, positions), [record[0] for record in records.values()]
-    sources = Reader(config, decode, tokenizer, positions).sources(texts, list(records))
+    cutting = dataclasses.replace(config, data=dataclasses.replace(config.data, truncate=True))
+    sources = Reader(cutting, decode, tokenizer, positions).sources(texts, list(records))
     requests = []
     for source, line, text in zip(sources, records, texts, strict=True):
-        source, room = _within_a_row(source, config, tokenizer) if fits_rows else (source, config.data.max_lengths[1])
+        source, room = _within_a_row(source, config, tokenizer)
         request = searcher.request(source, [], line, text)
         requests.append(request._replace(limit=min(request.limit, room)))
     found = searcher.search(model.live.ensemble.in_dtype(decode.dtype), requests, count)
 
     outputs = [one.text.strip() if tokenizer.is_prompted else one.text for group in found for one in group]
     each = [record[: 1 if config.data.task == "prompts" else None] for record in records.values() for _ in range(count)]
+    # A vector's rounding depends on its batch, so one from an earlier step would make a resumed run differ.
+    scorer_of(config.train.reward, config.data.target_language).forget()
     rewards = utilities(config.train.reward, outputs, References.of(each, config.data.target_language))
-    return [
-        Group(request.source, request.start, len(request.prefix), [tokenizer.ids(one.pieces) for one in group], own)
-        for request, group, own in zip(requests, found, rewards.reshape(-1, count).tolist(), strict=True)
-    ]
+
+    def as_a_group(request: Request, drawn: list[Hypothesis], own: list[float]) -> Group:
+        ids, unfinished = (
+            [tokenizer.ids(one.pieces) for one in drawn],
+            sum(searcher.reaches_its_limit(one, request) for one in drawn),
+        )
+        return Group(request.source, request.start, len(request.prefix), ids, own, unfinished)
+
+    return list(map(as_a_group, requests, found, rewards.reshape(-1, count).tolist()))
 
 
 def _within_a_row(source: list[int], config: Config, tokenizer: Tokenizer) -> tuple[list[int], int]:
-    """With the room for an output. Only data.truncate, or tidying its white space, can leave a source too long."""
+    """With the room for an output. A source may be too long if it is held out, or if the run has data.truncate."""
     least = 1 + len(tokenizer.special_tokens["target"].before)
     least = max(least, min(config.data.max_lengths[1], config.longest_example // 2)) if config.data.truncate else least
     source = tokenizer.cut(source, "source", min(config.data.max_length, config.longest_example - least))

@@ -8,7 +8,7 @@ from transformer.corpora.conversations import KEYS, as_a_pair, find_turns
 from transformer.corpora.formats.rows import SAMPLE_ROWS, is_text
 from transformer.corpora.formats.selection import Selection, find_field, note_unread, pairs_of, select
 from transformer.corpora.languages import Languages, Pair
-from transformer.corpora.preferences import COLUMNS, is_beyond_a_table, read_record
+from transformer.corpora.preferences import is_beyond_a_table, read_record
 from transformer.corpora.templates import NO_TEMPLATES, Templates
 from transformer.corpora.text import File, open_bytes
 from transformer.errors import UserError
@@ -35,11 +35,9 @@ def read_arrow(
     """`read` gives Arrow tables that have at least the named columns."""
     import pyarrow as pa
 
-    if not templates.columns and is_beyond_a_table(
-        {f.name: [] if pa.types.is_nested(f.type) else "" for f in schema}, languages
-    ):
-        names = [name for name in schema.names if name.lower() in COLUMNS]
-        records = (one for table in read(names) for one in table.select(names).to_pylist())
+    kinds = {f.name: [] if pa.types.is_nested(f.type) else "text" * ("string" in str(f.type)) for f in schema}
+    if not templates.columns and is_beyond_a_table(kinds, languages):
+        records = (one for table in read(schema.names) for one in table.to_pylist())
         yield from (read_record(one, languages, f"{place}, row {number}") for number, one in enumerate(records, 1))
         return
     turns = next((f.name for f in schema if f.name.lower() in KEYS and pa.types.is_nested(f.type)), None)

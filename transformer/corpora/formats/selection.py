@@ -8,7 +8,7 @@ from transformer.console import log, warn_once
 from transformer.corpora.formats.columns import find_columns, find_side, require_columns
 from transformer.corpora.formats.row_languages import Cells, RowLanguages, find_code_columns, row_languages
 from transformer.corpora.languages import Lacking, Languages, Pair, flag, lacking, numbered
-from transformer.corpora.preferences import Chosen
+from transformer.corpora.preferences import Chosen, require_unlabelled
 from transformer.corpora.templates import NO_TEMPLATES, SIDES, Templates
 from transformer.errors import UserError
 
@@ -57,7 +57,11 @@ def select(names: Sequence[str], languages: Languages, templates: Templates, pla
     sequel = find_field("input", names) if sides[0].strip().casefold() == "instruction" else None
     sequel = None if templates.source or sequel in (target, *fields.values()) else sequel
     rejected = find_field("rejected", names) if languages.source and sides[1].strip().casefold() == "chosen" else None
-    return Selection(source, target, templates, fields, sequel, row_languages(codes, sides, languages), rejected)
+    if languages.source and sides[1].strip().casefold() == "completion":
+        require_unlabelled(names, languages, place)
+    of_rows = row_languages(codes, sides, languages)
+    of_rows = of_rows._replace(may_turn=False) if of_rows and rejected is not None else of_rows
+    return Selection(source, target, templates, fields, sequel, of_rows, rejected)
 
 
 def pairs_of(
