@@ -212,7 +212,7 @@ def _arguments(method: Any) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
-def _require_accepts(key: str, reference: str, function: Any, *arguments: Any, **named: Any) -> None:
+def _require_accepts(key: str, reference: str, function: Any, /, *arguments: Any, **named: Any) -> None:
     signature = inspect.signature(function)
     try:
         signature.bind(*arguments, **named)
