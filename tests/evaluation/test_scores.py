@@ -13,7 +13,7 @@ from scipy import stats
 from tests.support.commands import call, refusal
 from transformer.corpora.languages import Languages
 from transformer.corpora.toy import read_toy
-from transformer.decoding.mbr import expected_chrf, pairwise_chrf
+from transformer.decoding.mbr import expected_utilities, pairwise_chrf
 from transformer.evaluation.metrics import scorer_of
 from transformer.evaluation.references import References
 from transformer.evaluation.scorers import OfSentences
@@ -79,7 +79,7 @@ def test_pairwise_chrf_and_mbr_equal_sacrebleu():
     texts = ["", "a", *("".join(rng.choices("abä c", k=rng.randrange(30))) for _ in range(12))]
     expected = np.array([[sacrebleu.sentence_chrf(one, [other]).score for other in texts] for one in texts])
     np.testing.assert_allclose(pairwise_chrf(texts), expected, atol=1e-6)
-    np.testing.assert_allclose(expected_chrf(texts), expected.mean(1), atol=1e-6)
+    np.testing.assert_allclose(expected_utilities([texts], None, "chrf", "de")[0], expected.mean(1), atol=1e-6)
 
 
 @pytest.mark.slow

@@ -103,6 +103,12 @@ class HasWrongAxes(transformer.EncoderLayer):
         self.w = nnx.Param(jnp.zeros(4), axes=("specialists",))
 
 
+class HasTwoSplitAxes(transformer.EncoderLayer):
+    def __init__(self, config, *, rngs):
+        super().__init__(config, rngs=rngs)
+        self.w = nnx.Param(jnp.zeros((2, 2, 2)), axes=("heads", "embed", "mlp"))
+
+
 class GivesNoWeights(nnx.Module):
     def __init__(self, config, role, *, rngs):
         pass

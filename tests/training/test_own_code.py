@@ -118,6 +118,7 @@ def test_a_sown_value_that_nothing_reads_gets_a_warning(capsys):
         ("model.encoder_layer", "SowsAnArray", ["SowsAnArray sows an array of shape", "scalar"]),
         ("model.encoder_layer", "SowsATakenName", ["is named 'loss'"]),
         ("model.encoder_layer", "HasWrongAxes", ["encoder.layers.0.w has axes", "embed"]),
+        ("model.encoder_layer", "HasTwoSplitAxes", ["encoder.layers.0.w has the axes", "Keep one"]),
         ("model.attention", "GivesNoWeights", ["GivesNoWeights returns an array", "and the weights"]),
         ("train.objective", "gives_a_number", ["gives_a_number returns an array", "transformer.Loss"]),
         ("train.objective", "gives_every_loss", ["an array of shape [7, 32] as total"]),
