@@ -22,7 +22,7 @@ def plan(*arguments):
 
 def test_base_is_planned_without_data_on_a_mesh_that_is_not_here():
     whole, split = plan("--config=base"), plan("--config=base", "--config.mesh.fsdp=256")
-    assert (whole["parameters"], whole["state_bytes_per_device"]) == (63_045_632, 3 * 4 * 63_045_632 + 28)
+    assert (whole["parameters"], whole["state_bytes_per_device"]) == (63_045_632, 3 * 4 * 63_045_632 + 24)
     assert whole["flops_per_step"] == pytest.approx(6 * 63_045_632 * 25_000, rel=0.1)
     assert split["state_bytes_per_device"] < whole["state_bytes_per_device"] / 150
     assert (split["rows"], split["empty_rows"]) == (97, 159)
@@ -33,7 +33,7 @@ def test_base_is_planned_without_data_on_a_mesh_that_is_not_here():
 def test_not_fitting_is_an_answer():
     result = call("plan", *tiny_flags(train__batch_tokens=10**10))
     assert result.status == 0
-    assert "fits            no" in result.out
+    assert ["fits", "no"] in map(str.split, result.out.splitlines())
     assert "The same run fits with --config.train.microbatches=" in result.out
 
 

@@ -11,6 +11,7 @@ import transformer
 from tests.experiments.test_compare import edit
 from tests.support.commands import call, refusal
 from transformer.evaluation.scaling_laws import fit_laws
+from transformer.experiments.tables import render
 
 BUDGETS = [1e12, 2e12, 4e12, 8e12, 16e12]
 
@@ -89,3 +90,12 @@ def test_a_shape_at_one_size_is_a_variant(sweep, tmp_path):
     for run in shutil.copytree(sweep, tmp_path / "sweep").glob("b,new*"):
         edit(run / "config.json", lambda config: config["model"].update(norm_type="layer", num_kv_heads=1))
     assert transformer.compare(tmp_path / "sweep", scaling=True).scaling[1]["multiplier"] == pytest.approx(2, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("interval", "words"), [((1.1, 2), "is better"), ((0.9, 2), "do not tell"), ((0.5, 0.9), "is worse")]
+)
+def test_the_verdict_is_said_in_words(interval, words):
+    idea = {"name": "idea", "multiplier": sum(interval) / 2, "multiplier_interval": interval}
+    idea |= {"points": [], "exponent": 0.2, "at_loss": 3.0, "prediction_error": None}
+    assert words in render({"scaling": [idea | {"name": "base"}, idea], "metric": "loss", "rows": []}, "text", (), {})

@@ -51,7 +51,7 @@ def shipped_variants():
 @pytest.mark.parametrize("config", list(shipped_variants()))
 def test_every_shipped_config_launches(config, launcher, request):
     flags = ["--sweep"] if config.startswith(("table3", "methods")) else []
-    if config in ("finetune", "summarize"):  # They have no model or data of their own.
+    if config.startswith(("finetune", "summarize")):  # They have no model or data of their own.
         parent = request.getfixturevalue("trained")
         flags = [f"--config.train.init_from={parent}", f"--mounted={parent}", "--config.data.train=gs://bucket/a.tsv"]
     result = call("launch", launcher, f"--config={config}", "--workdir=gs://bucket/run", *flags, "--dry_run")

@@ -70,4 +70,4 @@ def _layout(layout: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print(lines: dict[str, Any]) -> None:
-    print(*(f"{label:<16}{text}" for label, text in lines.items() if text), sep="\n")
+    print(*(f"{label:<20}{text}" for label, text in lines.items() if text), sep="\n")

@@ -51,7 +51,12 @@ def zipped(values: Mapping[str, Sequence[Any]]) -> list[Change]:
         lengths = ", ".join(f"{key} has {len(listed)}" for key, listed in values.items())
         raise UserError(f"Zipped lists must be of one length, but {lengths}.")
     rows = (dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True))
-    return [Change(",".join(f"{key.rpartition('.')[2]}={v}" for key, v in row.items()), row, {}) for row in rows]
+    return [Change(",".join(itertools.starmap(_named, row.items())), row, {}) for row in rows]
+
+
+def _named(key: str, value: Any) -> str:
+    is_a_budget = key == "train.flops" and isinstance(value, int | float)
+    return f"{key.rpartition('.')[2]}={f'{value:g}'.replace('e+', 'e') if is_a_budget else value}"
 
 
 def grid(*axes: Mapping[str, Sequence[Any]] | list[Change]) -> list[Change]:

@@ -182,10 +182,11 @@ def _edges(name: str, budgets: Budgets, best: list[Point]) -> list[str]:
         for tried, one in zip(budgets, best, strict=True):
             values, value = {point.settings[key] for point in tried}, one.settings[key]
             if len(values) > 1 and value and value in (min(values), max(values)):
-                places[key, "largest" if value == max(values) else "smallest"].append(f"{one.flops:.2g}")
+                places[key, "largest" if value == max(values) else "smallest", value].append(f"{one.flops:.2g}")
     return [
-        f"The best {key} of {name} is the {end} that was tried, at the edge of its grid, for {', '.join(at)} FLOPs."
-        for (key, end), at in places.items()
+        f"The best {key} of {name} for {', '.join(at)} FLOPs is {value:g}, the {end} that was tried. "
+        "It is at the edge of its grid, so try beyond it."
+        for (key, end, value), at in places.items()
     ]
 
 

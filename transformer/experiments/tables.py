@@ -96,11 +96,19 @@ def _of_scaling(comparison: dict[str, Any]) -> tuple[Columns, list[str]]:
         f"at {comparison['metric']}": shown("{:.3f}", "at_loss"),
         "prediction error": shown("{:+.2%}", "prediction_error"),
     }
-    notes = [f"A multiplier is how many times as much compute {series[0]['name']} needs for the same loss."]
+    notes = [_verdict(one, series[0]["name"]) for one in series[1:] if one["multiplier"]]
     notes += ["The prediction is of the largest budget's loss, from a fit without it."] * any(
         columns["prediction error"]
     )
     return {title: cells for title, cells in columns.items() if any(cells)}, notes
+
+
+def _verdict(variant: dict[str, Any], baseline: str) -> str:
+    (low, high), name = variant["multiplier_interval"], variant["name"]
+    if low <= 1 <= high:
+        return f"These runs do not tell {name} from {baseline}. More budgets would narrow the interval."
+    needs = f"{baseline} needs {variant['multiplier']:.2f} times as much compute for the same loss"
+    return f"{name} is {'better' if low > 1 else 'worse'}: {needs}."
 
 
 def _paper(comparison: dict[str, Any], chosen: Columns) -> str:

@@ -25,20 +25,27 @@ def draw_scaling(series: Sequence[Mapping[str, Any]], y_label: str) -> Picture:
                 axes.plot(
                     compute, one["floor"] + one["scale"] * compute ** -one["exponent"], color=colour, linewidth=1.2
                 )
-            labels.append(f" {one['name']}")  # Matplotlib would hide a label that starts with an underscore.
+            labels.append(
+                f" {one['name']}" + " (baseline)" * (not number)
+            )  # Matplotlib would hide a label that starts with an underscore.
             if loss := one["at_loss"]:
                 own = ((loss - one["floor"]) / one["scale"]) ** (-1 / one["exponent"])
                 arrow = {"arrowstyle": "->", "color": colour, "shrinkA": 0, "shrinkB": 0}
                 axes.annotate("", (own, loss), (own * one["multiplier"], loss), arrowprops=arrow)
-                labels[-1] += ": {:.2f}× ({:.2f} to {:.2f})".format(one["multiplier"], *one["multiplier_interval"])
+                labels[-1] += ": worth {:.2f}× the compute (95%: {:.2f} to {:.2f})".format(
+                    one["multiplier"], *one["multiplier_interval"]
+                )
         best = [point["loss"] for one in series for point in one["points"]]
         axes.set(xscale="log", yscale="log", xlabel="Training FLOPs", ylabel=y_label)
-        axes.set_ylim(min(best) / 1.02, max(best) * 1.04)
+        axes.set_ylim(min(best) / 1.04, max(best) * 1.06)
         plain_log_ticks(axes.yaxis)
-        plain_log_ticks(axes.xaxis)
+        budgets = sorted({float(f"{point['flops']:.2g}") for point in series[0]["points"]})
+        axes.set_xticks(budgets[:: len(budgets) // 7 + 1])
+        axes.minorticks_off()
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:.2g}".replace("e+", "e"))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         lines = [Line2D([], [], color=f"C{number % 10}", marker="o", markersize=4) for number in range(len(series))]
-        axes.legend(lines, labels, frameon=False)
+        faint = Line2D([], [], color="grey", alpha=0.4, marker="o", markersize=3, linestyle="", markeredgewidth=0)
+        axes.legend([*lines, faint], [*labels, " other settings"], frameon=False, fontsize="small", loc="upper right")
     return picture
