@@ -33,7 +33,7 @@ def overrides(steps):
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.stem)
 def test_an_example_is_short_and_uses_only_public_names(file):
     assert len(file.read_text().splitlines()) < 60
-    assert file.stem in (*CONFIGS, "own_loop", "ablate_heads", "hidden_states", "glossary")
+    assert file.stem in (*CONFIGS, "own_loop", "ablate_heads", "hidden_states", "glossary", "make_preferences")
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "transformer":
             assert node.attr in transformer.__all__

@@ -98,4 +98,6 @@ def test_a_shape_at_one_size_is_a_variant(sweep, tmp_path):
 def test_the_verdict_is_said_in_words(interval, words):
     idea = {"name": "idea", "multiplier": sum(interval) / 2, "multiplier_interval": interval}
     idea |= {"points": [], "exponent": 0.2, "at_loss": 3.0, "prediction_error": None}
-    assert words in render({"scaling": [idea | {"name": "base"}, idea], "metric": "loss", "rows": []}, "text", (), {})
+    assert words in render(
+        {"scaling": [idea | {"name": "base"}, idea], "metric": "loss", "rows": [], "baseline": "base"}, "text", (), {}
+    )

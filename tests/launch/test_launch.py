@@ -54,6 +54,8 @@ def test_every_shipped_config_launches(config, launcher, request):
     if config.startswith(("finetune", "summarize")):  # They have no model or data of their own.
         parent = request.getfixturevalue("trained")
         flags = [f"--config.train.init_from={parent}", f"--mounted={parent}", "--config.data.train=gs://bucket/a.tsv"]
+    if config.endswith((":grpo", ":minimum_risk")):  # Otherwise the corpus is opened, to see if it has targets.
+        flags.append("--config.data.task=seq2seq")
     result = call("launch", launcher, f"--config={config}", "--workdir=gs://bucket/run", *flags, "--dry_run")
     assert result.status == 0, result.err
 

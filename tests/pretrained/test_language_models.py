@@ -150,6 +150,7 @@ def test_a_setting_that_would_change_the_logits_is_refused(name, change, named, 
     )
 
 
+@pytest.mark.slow
 def test_generate_answers_a_file_of_prompts_and_stops_at_a_string(llama, published, tmp_path):
     records = [{"text": 7, "prompt": "The dog"}, {"prompt": "A dog?", "messages": [*TALK, TALK[2]]}]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(one) + "\n\n" for one in records))

@@ -15,6 +15,7 @@ def test_an_unknown_token_shows_and_sentinels_stay(published):
     assert tokenizer.decode(ids) == "Dvo⁇ak<extra_id_0>"
 
 
+@pytest.mark.slow
 def test_a_target_that_cannot_be_spelt_has_no_score(published, capsys):
     run = transformer.load(published("t5").workdir)
     pairs = [("Dvořak", "Der Hund."), ("a", "Der {Hund}.")]

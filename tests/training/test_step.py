@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.configs import tiny
 from tests.support.models import log_probabilities, one_a_row, packed, random_model, random_pairs
+from transformer.runs.checkpoints import Progress
 from transformer.runs.metrics import read_metrics
 from transformer.runs.workdir import Workdir
 from transformer.sharding.mesh import make_mesh
@@ -126,7 +127,9 @@ def test_a_prefix_and_a_window_stay_on_splash():
 def test_the_log_shows_model_flops_utilisation_on_known_accelerators(platform, kind, teraflops, tmp_path, capsys):
     step = on_accelerator(platform, kind)
     reporter, metrics = (
-        Reporter(step.config, Workdir(tmp_path), 0, count := flops.step_flops(step), flops.peak_speed(step, count)),
+        Reporter(
+            step.config, Workdir(tmp_path), Progress(), count := flops.step_flops(step), flops.peak_speed(step, count)
+        ),
         {"loss": 1, "tokens": 200},
     )
     reporter.step_done(1, metrics)

@@ -239,6 +239,7 @@ def test_a_researchers_attention_trains_reloads_and_decodes(tmp_path):
     assert "--trust_code" in refusal(*child, f"--workdir={tmp_path}/child")
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_model_and_the_vocabulary_from_its_parent(trained, tmp_path):
     parent = shutil.copytree(trained, tmp_path / "parent")
     overrides = {"train.init_from": f"{parent}@120", "data.train": "toy:test", "data.valid": "", "train.patience": 0}
