@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from transformer.config.schema import Config
@@ -28,9 +29,11 @@ def decoding_bytes(config: Config, mesh: Mesh, rows: int, given: int, slots: int
     by_row = NamedSharding(mesh, partition(["batch"], mesh))
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=by_row), inputs)
     options = SearchOptions.of(dataclasses.replace(config.decode, batch_size=rows), (1,), (0,))
-    start = engine.start.lower(ensemble, shapes, None, 0, options, True).compile()
+    start = engine.start.lower(ensemble, shapes, None, np.uint32(0), options=options, use_cache=True).compile()
     state, waiting = (
-        engine.resized.lower(ensemble, start.out_info, shapes.numbers, width, size).compile().out_info
+        engine.resized_on_devices.lower(ensemble, start.out_info, shapes.numbers, width=width, slots=size)
+        .compile()
+        .out_info
         for size in (slots, given - width)
     )
     return max(bytes_needed(start), bytes_needed(engine.advance.lower(ensemble, state, waiting, True).compile()))

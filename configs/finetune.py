@@ -18,6 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     override(config, dict.fromkeys([*dotted_keys(Config, Trait.INHERITED), "data.task"]))
     config.model.options = {}
 
+    config.data.row_ratio = None  # Fitted to the text.
     config.data.train = ""
     config.data.valid = "holdout:500"
     config.data.test = ""

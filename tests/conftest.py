@@ -70,6 +70,14 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{home}/compiled")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def patience():
+    """So that what a test hears does not depend on the machine's speed."""
+    from transformer import console
+
+    console.PATIENCE_SECONDS = 3600
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("TRANSFORMER_TEST_DATA", "")).absolute()

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,10 +37,44 @@ def is_interactive() -> bool:
     return log.isEnabledFor(logging.INFO) and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
-def progress_bar(description: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A bar that leaves no trace, and stays out of log files."""
+PATIENCE_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def waiting(purpose: str) -> Iterator[None]:
+    """Says what the wait is for, once it has become long."""
+    timer = threading.Timer(PATIENCE_SECONDS, log.info, [f"{purpose}."])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def progress_bar(description: str, items: Iterable[Any] | None = None, is_logged: bool = True, **options: Any) -> tqdm:
+    """A bar that leaves no trace. A log file gets only its description, and only if the work takes long."""
+    if is_logged and _has_bars.get() and not is_interactive():
+        return _Logged(description, items)
     is_shown = is_interactive() and _has_bars.get()
     return tqdm(items, description, disable=not is_shown, leave=False, dynamic_ncols=True, **options)
+
+
+class _Logged(tqdm):
+    def __init__(self, description: str, items: Iterable[Any] | None) -> None:
+        super().__init__(items, disable=True)
+        self._wait = waiting(description)
+
+    def __enter__(self) -> "_Logged":
+        self._wait.__enter__()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._wait.__exit__(None, None, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        with self:
+            yield from self.iterable
 
 
 _has_bars = contextvars.ContextVar("has_bars", default=True)

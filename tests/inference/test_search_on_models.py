@@ -73,7 +73,7 @@ def test_a_wide_beam_equals_exhaustive_search(name, penalty):
 def test_a_wide_model_laid_out_for_thin_products_is_the_same_model():
     case = Case("paper", d_model=256)
     _, weights = random_model(4, d_model=256, norm="post")
-    assert case.ensemble.is_thin(case.ensemble.graphs[0]) == (jax.default_backend() == "cpu")
+    assert case.ensemble.is_thin(case.ensemble.graphs[0].config) == (jax.default_backend() == "cpu")
     jax.tree.map(np.testing.assert_array_equal, case.ensemble.states[0], weights)
     assert_exhaustive(case, "gnmt", prefix=(3,))
 
@@ -123,9 +123,9 @@ def test_one_program_serves_every_alpha_temperature_and_top_p():
         ({"strategy": "sample"}, {"strategy": "sample", "temperature": 0.5, "top_p": 0.7}),
     ]:
         case.search(**first)
-        programs = engine.start._cache_size(), engine.advance._cache_size()
+        programs = engine.start.compiled.cache_info().misses, engine.advance.compiled.cache_info().misses
         case.search(**second)
-        assert (engine.start._cache_size(), engine.advance._cache_size()) == programs
+        assert (engine.start.compiled.cache_info().misses, engine.advance.compiled.cache_info().misses) == programs
 
 
 @pytest.mark.parametrize(

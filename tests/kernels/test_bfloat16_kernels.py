@@ -108,7 +108,7 @@ def test_scoring(activations, stage):
     hidden, table, labels, _ = for_the_loss(activations, stage)
     with jax.enable_x64():
         exact = np.asarray(jax.nn.log_softmax(jnp.inner(*in_float64((hidden, table)))))[np.arange(len(labels)), labels]
-    assert error(label_log_probabilities(hidden, Head(table), labels, 100), exact) < 2**-8
+    assert error(label_log_probabilities(hidden, Head(table), labels, labels >= 0, 100), exact) < 2**-8
 
 
 KERNELS = {

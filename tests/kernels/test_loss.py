@@ -71,7 +71,9 @@ def test_teachers_of_other_widths_are_mixed_with_the_label():
 def test_label_log_probabilities():
     head = HEADS["scaled-biased"]
     expected = jax.nn.log_softmax(logits(HIDDEN, head))[np.arange(37), LABELS]
-    np.testing.assert_allclose(label_log_probabilities(HIDDEN, head, LABELS, 8), expected, atol=1e-5)
+    for is_wanted in (LABELS >= 0, LABELS % 3 == 0):
+        found = label_log_probabilities(HIDDEN, head, LABELS, is_wanted, 8)
+        np.testing.assert_allclose(found, expected * is_wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize(("platform", "most_bytes"), [("cpu", 2**27), ("tpu", 2**30)])

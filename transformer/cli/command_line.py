@@ -11,6 +11,8 @@ from transformer.errors import UserError, suggest
 
 _OVERRIDE = "--config."
 
+is_the_whole_process = False  # Then no other Python code has had the chance to change the library.
+
 
 class Flags:
     """A command's own flags, apart from the hundreds that libraries add to absl's global set."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from transformer import signals
+from transformer.cli import command_line
 from transformer.cli.command_line import Flags
 from transformer.errors import RunError, Stopped, UserError, exit_status, suggest
 
@@ -43,6 +44,7 @@ def main() -> NoReturn:
     sys.unraisablehook = _unless_a_late_write
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    command_line.is_the_whole_process = True
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         try:

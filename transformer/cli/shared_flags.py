@@ -6,6 +6,7 @@ from collections.abc import Container
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from transformer.cli import command_line
 from transformer.cli.command_line import Flags
 from transformer.errors import UserError
 
@@ -39,6 +40,8 @@ _DECODING = {
     "seed": "The seed of sampling.",
     "keep_whitespace": "true leaves a source's tabs, indents and runs of spaces as they are.",
     "batch_size": "Sentences decoded at once.",
+    "draft": "Speculative decoding. ngram guesses from the text so far, and a smaller run's workdir from that model.",
+    "draft_tokens": "How many tokens the draft guesses at a time.",
 }
 
 
@@ -126,18 +129,24 @@ def decoding_options(arguments: SimpleNamespace) -> dict[str, Any]:
 
 
 def open_model(arguments: SimpleNamespace) -> "Translator":
-    from transformer.inference.loading import load
-    from transformer.inference.options import with_options
-    from transformer.sharding.runtime import tune_process
+    from transformer.console import waiting
 
-    tune_process()
-    translator = load(
-        arguments.workdir,
-        checkpoint=arguments.checkpoint,
-        average_last=arguments.average_last,
-        trust_code=arguments.trust_code,
-        mesh=getattr(arguments, "mesh", None),
-    )
+    with waiting(f"Loading {' and '.join(arguments.workdir)}"):
+        from transformer.inference.loading import load
+        from transformer.inference.options import with_options
+        from transformer.inference.programs import keep_traces
+        from transformer.sharding.runtime import tune_process
+
+        tune_process()
+        if command_line.is_the_whole_process:
+            keep_traces()
+        translator = load(
+            arguments.workdir,
+            checkpoint=arguments.checkpoint,
+            average_last=arguments.average_last,
+            trust_code=arguments.trust_code,
+            mesh=getattr(arguments, "mesh", None),
+        )
     if translator.config.translates:
         with_options(translator.config.decode, decoding_options(arguments))  # Refuses a bad flag before any input.
     return translator

@@ -42,7 +42,8 @@ def run(arguments: SimpleNamespace) -> None:
         else:
             translator = translator.directed(arguments.source_language, arguments.target_language)
         done = 0
-        with progress_bar("Translating", unit=" lines", delay=1 if arguments.input else float("inf")) as bar:
+        delay = 1 if arguments.input else float("inf")
+        with progress_bar("Translating", is_logged=False, unit=" lines", delay=delay) as bar:
             # The empty window checks the flags before anyone types a line.
             for window in itertools.chain([[]], windows):
                 numbers = range(done + 1, done + len(window) + 1)

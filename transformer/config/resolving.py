@@ -43,6 +43,7 @@ USUAL_MAX_LENGTH = 64
 # What these keys are while they are unset, until `train` fits them to the data. A run that has begun keeps its own.
 UNTIL_FITTED = {
     "data.max_length": USUAL_MAX_LENGTH,
+    "data.row_ratio": 1.0,
     "data.drop_overlap": True,
     "decode.max_extra_length": 50,
     "decode.split_sentences": False,
@@ -93,7 +94,7 @@ def resolve(config: ConfigDict) -> Config:
             values["model"]["max_positions"] = both
         longest = min(both, model.most_positions(longest))
     if is_unset("data.row_length"):
-        data["row_length"] = longest
+        data["row_length"] = round(longest * max(given("data.row_ratio"), 1 / given("data.row_ratio")))
 
     resolved = fields.build(Config, values)
     directions = resolved.data.every_direction
@@ -218,6 +219,10 @@ def _check_data(config: Config) -> None:
         raise UserError(
             f"data.target_max_length={data.target_max_length} is past data.max_length={data.max_length}, "
             "which is the most for either side. Raise that."
+        )
+    if data.row_ratio != 1 and (data.is_running_text or data.target_max_length or not config.model.has_encoder):
+        raise UserError(
+            "data.row_ratio is for an encoder-decoder's pairs, with no data.target_max_length. Set it to 1."
         )
     if data.row_length < data.max_length:
         raise UserError(

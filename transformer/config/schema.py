@@ -331,6 +331,7 @@ class DataConfig:
     vocabulary_sample: Positive = 1_000_000
     max_length: Inherited[RowLength]
     row_length: RowLength
+    row_ratio: Annotated[float, Must("from 0.1 to 10", lambda x: 0.1 <= x <= 10)] = 1.0
     target_max_length: Inherited[Annotated[int, Must("0, or from 2 to 16384", lambda n: n == 0 or 2 <= n <= 16384)]] = 0
     truncate: Inherited[bool] = False
     max_length_ratio: Annotated[float, Must("1 or more, or 0 for no limit", lambda x: x == 0 or x >= 1)] = 0.0
@@ -494,9 +495,21 @@ class DecodeConfig:
     keep_whitespace: bool
     split_sentences: bool
     batch_size: Runtime[Positive] = 64
+    draft: Runtime[str] = ""
+    draft_tokens: Runtime[Annotated[int, Must("from 1 to 64", lambda n: 1 <= n <= 64)]] = 7
     dtype: Dtype = "auto"
     checkpoint: Checkpoint
     average_last: Positive
+
+    def __post_init__(self) -> None:
+        if self.draft and self.strategy == "beam" and self.beam_size > 1:
+            raise UserError(
+                f"decode.draft speeds up greedy decoding and sampling, but beam_size is {self.beam_size}. Set it to 1."
+            )
+
+    @property
+    def draft_run(self) -> str:
+        return "" if self.draft == "ngram" else self.draft
 
     @property
     def plugins(self) -> dict[str, list[str]]:
@@ -577,6 +590,9 @@ class Config:
         data = self.data
         if not self.model.has_encoder:
             return 0, data.row_length
+        if data.row_ratio != 1:
+            shorter = max(round(data.row_length * min(data.row_ratio, 1 / data.row_ratio)), data.max_length)
+            return (data.row_length, shorter) if data.row_ratio < 1 else (shorter, data.row_length)
         return data.row_length, self._longest_target * data.row_length // data.max_length
 
     @property

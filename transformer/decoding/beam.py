@@ -8,6 +8,8 @@ live hypothesis could still win. So a beam of 1 is greedy, and one as wide as th
 `heuristic`: as `first`, but it goes on while the best live hypothesis, were it to end now, would be among them.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -34,14 +36,14 @@ def length_penalty(length: Int[Array, "batch count"], constraints: Constraints) 
 class Beam(struct.PyTreeNode):
     options: SearchOptions = struct.field(pytree_node=False)
     constraints: Constraints
-    positions: Int[Array, " batch"]
-    tokens: Int[Array, "batch beams length"]
-    last: Int[Array, "batch beams"]
-    parents: Int[Array, "batch beams"]
-    log_probabilities: Float[Array, "batch beams"]  # -inf where no hypothesis is alive.
+    positions: Int[Any, " batch"]
+    tokens: Int[Any, "batch beams length"]
+    last: Int[Any, "batch beams"]
+    parents: Int[Any, "batch beams"]
+    log_probabilities: Float[Any, "batch beams"]  # -inf where no hypothesis is alive.
     found: Hypotheses
-    ended: Int[Array, " batch"]
-    is_alive: Bool[Array, " batch"]
+    ended: Int[Any, " batch"]
+    is_alive: Bool[Any, " batch"]
     states: States
 
     @classmethod

@@ -1,5 +1,7 @@
 """Ancestral sampling with a temperature, top-k and top-p."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -51,12 +53,12 @@ class Sample(struct.PyTreeNode):
 
     options: SearchOptions = struct.field(pytree_node=False)
     constraints: Constraints
-    keys: UInt32[Array, "batch words"]
-    positions: Int[Array, " batch"]
-    tokens: Int[Array, "batch length"]
-    last: Int[Array, "batch 1"]
-    log_probabilities: Float[Array, " batch"]
-    is_alive: Bool[Array, " batch"]
+    keys: UInt32[Any, "batch words"]
+    positions: Int[Any, " batch"]
+    tokens: Int[Any, "batch length"]
+    last: Int[Any, "batch 1"]
+    log_probabilities: Float[Any, " batch"]
+    is_alive: Bool[Any, " batch"]
     states: States
 
     @classmethod

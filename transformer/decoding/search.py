@@ -5,7 +5,7 @@ has one row for each sentence, and rows never meet. So sentences may be at diffe
 give its row to another.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +29,7 @@ class SearchOptions(NamedTuple):
     banned: tuple[int, ...]
     processors: tuple[Any, ...]  # Those with a state.
     nbest: int
+    draft_tokens: int = 0
 
     @classmethod
     def of(
@@ -48,11 +49,13 @@ class SearchOptions(NamedTuple):
             banned,
             processors,
         )
+        drafted = config.draft_tokens if config.draft else 0
         if config.strategy == "beam" and config.stopping == "heuristic" and config.beam_size > 1:
             return cls("beam", config.beam_size, "heuristic", 0, *of_all, config.beam_size)  # It needs all that end.
         if config.strategy == "beam":
-            return cls("beam", config.beam_size, config.stopping.replace("heuristic", "first"), 0, *of_all, nbest)
-        return cls("sample", 1, "", config.top_k, *of_all, 1)
+            stopping = config.stopping.replace("heuristic", "first")
+            return cls("beam", config.beam_size, stopping, 0, *of_all, nbest, drafted)
+        return cls("sample", 1, "", config.top_k, *of_all, 1, drafted)
 
 
 class SamplingParameters(NamedTuple):
@@ -98,9 +101,16 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch count"]
 
 
+@runtime_checkable
 class Search(Protocol):
     """`last[i, j]` stands at `positions[i]`, and extends the hypothesis that was in place `parents[i, j]`."""
 
+    @property
+    def options(self) -> SearchOptions: ...
+    @property
+    def constraints(self) -> Constraints: ...
+    @property
+    def tokens(self) -> Int[Array, "batch ... length"]: ...
     @property
     def last(self) -> Int[Array, "batch beams"]: ...
     @property

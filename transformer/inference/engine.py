@@ -5,17 +5,21 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.data.batch import Sequences
 from transformer.decoding.beam import Beam
 from transformer.decoding.sampling import Sample
 from transformer.decoding.search import Constraints, Hypotheses, Search, SearchOptions
-from transformer.inference.ensemble import Ensemble, mean_probability, on_its_mesh
+from transformer.decoding.speculative import where_rows
+from transformer.inference import stepping
+from transformer.inference.ensemble import Ensemble
+from transformer.inference.programs import program
 from transformer.inference.scoring import of_labels
 from transformer.model.decoding import Cached, Context, prefill
 from transformer.model.kv_cache import LayerCache
-from transformer.sharding.rules import constrain, partition
+from transformer.sharding.rules import partition
 
 _MOST_STEPS = 16  # Then the host has its turn: to see whether a smaller shape would do, and to hear Ctrl-C.
 
@@ -45,24 +49,27 @@ class DecodeState(NamedTuple):
 
     @property
     def outcome(self) -> Outcome:
-        is_alive = self.search.is_alive
-        return Outcome(self.numbers, is_alive, self.caches[0].slots_needed * is_alive, self.search.found)
+        is_alive, needed = self.search.is_alive, self.caches[0].slots_needed + self.search.options.draft_tokens
+        return Outcome(self.numbers, is_alive, needed * is_alive, self.search.found)
+
+    @property
+    def has_room(self) -> Bool[Array, ""]:
+        return (self.outcome.slots_needed <= self.caches[0].slots).all()
 
 
-@jax.jit
-@on_its_mesh
+@program("the pass over the prompts' common start")
 def read_shared(ensemble: Ensemble, prompt: Sequences) -> list[list[LayerCache]]:
     """Each member's cache of the tokens that all prompts begin with."""
     return [cast(Cached, prefill(model, None, prompt, 1)[1]).of_target for model in ensemble.models()]
 
 
-@functools.partial(jax.jit, static_argnames=("options", "use_cache"))
-@on_its_mesh
+@program("the pass over the inputs")
 def start(
     ensemble: Ensemble,
     inputs: Inputs,
     shared: list[list[LayerCache]] | None,
-    seed: Int[Array, ""],
+    seed: UInt32[Array, ""],
+    *,
     options: SearchOptions,
     use_cache: bool,
 ) -> DecodeState:
@@ -75,8 +82,9 @@ def start(
     outputs, caches = zip(*read, strict=True)
     of_prefixes: Float[Array, " batch"] = jnp.zeros(len(inputs.numbers))
     if inputs.is_scored is not None:
+        members = len(models) - ensemble.has_draft
         labels = jnp.take_along_axis(constraints.prefixes, inputs.prompt.positions, axis=1)
-        of_prefixes = of_labels(ensemble, models, outputs, labels).sum(axis=1, where=inputs.is_scored)
+        of_prefixes = of_labels(ensemble, models[:members], outputs[:members], labels, inputs.is_scored).sum(axis=1)
 
     def key_of(identity: Array) -> Array:
         return functools.reduce(jax.random.fold_in, identity, jax.random.key(seed))
@@ -89,17 +97,24 @@ def start(
     return ensemble.split_rows(DecodeState(inputs.numbers, search, list(caches)))
 
 
-@functools.partial(jax.jit, static_argnames=("width", "slots"))
-def resized(ensemble: Ensemble, state: DecodeState, rows: Int[Array, " count"], width: int, slots: int) -> DecodeState:
+def resized(ensemble: Ensemble, state: DecodeState, rows: Int[Any, " count"], width: int, slots: int) -> DecodeState:
     """These rows, of which -1 is an empty one, with room for sources of `width` tokens and with so many slots."""
+    if ensemble.is_on_one_cpu:  # NumPy copies as quickly, and needs no second to compile each pair of shapes.
+        return _resized(ensemble, jax.tree.map(np.asarray, state), rows, width=width, slots=slots)
+    return resized_on_devices(ensemble, state, rows, width=width, slots=slots)
+
+
+def _resized(ensemble: Ensemble, state: DecodeState, rows: Any, *, width: int, slots: int) -> DecodeState:
     numbers, search, caches = jax.tree.map(lambda array: array[rows], state)
     search = search.replace(is_alive=search.is_alive & (rows >= 0))
     caches = [cache.with_source_length(width).with_slots(slots) for cache in caches]
-    return ensemble.split_rows(DecodeState(jnp.where(rows >= 0, numbers, -1), search, caches))
+    return ensemble.split_rows(DecodeState((numbers + 1) * (rows >= 0) - 1, search, caches))
 
 
-@functools.partial(jax.jit, donate_argnames=("state", "waiting"))
-@on_its_mesh
+resized_on_devices = program("a change of the batch's shape")(_resized)
+
+
+@program("the search", donated=(1, 2))
 def advance(
     ensemble: Ensemble, state: DecodeState, waiting: DecodeState, more_will_come: Bool[Array, ""]
 ) -> tuple[DecodeState, DecodeState, tuple[Outcome, Outcome]]:
@@ -114,71 +129,62 @@ def advance(
     on_each_device = jax.shard_map(
         _advance, mesh=ensemble.mesh, in_specs=(whole, rows, rows, whole), out_specs=rows, check_vma=False
     )
-    state, waiting = on_each_device(ensemble, state, waiting, more_will_come)
+    state, waiting = (on_each_device if ensemble.mesh.size > 1 else _advance)(ensemble, state, waiting, more_will_come)
     return state, waiting, (state.outcome, waiting.outcome)
 
 
 def _advance(
     ensemble: Ensemble, state: DecodeState, waiting: DecodeState, more_will_come: Array
 ) -> tuple[DecodeState, DecodeState]:
-    def goes_on(carry: tuple[Array, DecodeState, DecodeState]) -> Array:
-        steps, state, _ = carry
-        is_alive, has_room = state.search.is_alive, state.outcome.slots_needed <= state.caches[0].slots
-        return (steps < _MOST_STEPS) & has_room.all() & jnp.where(more_will_come, is_alive.all(), is_alive.any())
+    def can_step(steps: Array, state: DecodeState, waiting: DecodeState) -> Array:
+        is_alive = state.search.is_alive
+        is_full_enough = jnp.where(more_will_come | waiting.search.is_alive.any(), is_alive.all(), is_alive.any())
+        return (steps < _MOST_STEPS) & state.has_room & is_full_enough
 
-    def step(carry: tuple[Array, DecodeState, DecodeState]) -> tuple[Array, DecodeState, DecodeState]:
-        return carry[0] + 1, *_refilled(_step(ensemble, carry[1]), carry[2])
+    def refill_and_step(carry: tuple[Array, DecodeState, DecodeState]) -> tuple[Array, DecodeState, DecodeState]:
+        state, waiting = jax.lax.while_loop(_can_swap, _swap, carry[1:])
+        steps, state = jax.lax.while_loop(
+            lambda one: can_step(*one, waiting), lambda one: (one[0] + 1, _step(ensemble, one[1])), (carry[0], state)
+        )
+        return steps, state, waiting
 
-    return jax.lax.while_loop(goes_on, step, (jnp.int32(0), *_refilled(state, waiting)))[1:]
+    first = jnp.int32(0), state, waiting
+    return jax.lax.while_loop(lambda carry: can_step(*carry) | _can_swap(carry[1:]), refill_and_step, first)[1:]
 
 
 def _advance_together(ensemble: Ensemble, state: DecodeState, waiting: DecodeState) -> tuple[DecodeState, DecodeState]:
     """Devices that split the weights take each step together. A sentence waits for its own row, so no cache moves."""
     swaps = ~state.search.is_alive & waiting.search.is_alive
 
-    def chosen(swapped: Any, kept: Any) -> Any:
-        return jax.tree.map(lambda a, b: jnp.where(swaps.reshape(-1, *[1] * (a.ndim - 1)), a, b), swapped, kept)
-
     def goes_on(carry: tuple[Array, DecodeState]) -> Array:
         steps, state = carry
-        has_room = state.outcome.slots_needed <= state.caches[0].slots
-        return (steps < _MOST_STEPS) & has_room.all() & state.search.is_alive.any()
+        return (steps < _MOST_STEPS) & state.has_room & state.search.is_alive.any()
 
     def step(carry: tuple[Array, DecodeState]) -> tuple[Array, DecodeState]:
         return carry[0] + 1, ensemble.split_rows(_step(ensemble, carry[1]))
 
     newcomers = waiting._replace(caches=[cache.with_slots(state.caches[0].slots) for cache in waiting.caches])
-    numbers, search = chosen(state[:2], waiting[:2])
-    state = jax.lax.while_loop(goes_on, step, (jnp.int32(0), ensemble.split_rows(chosen(newcomers, state))))[1]
+    numbers, search = where_rows(swaps, state[:2], waiting[:2])
+    state = ensemble.split_rows(where_rows(swaps, newcomers, state))
+    state = jax.lax.while_loop(goes_on, step, (jnp.int32(0), state))[1]
     return state, DecodeState(numbers, search, waiting.caches)
 
 
 def _step(ensemble: Ensemble, state: DecodeState) -> DecodeState:
-    (numbers, search, caches), logits, written = state, [], []
-    for graph, model, cache in zip(ensemble.graphs, ensemble.models(), caches, strict=True):
-        output, cache = cache.step(model, search.last, search.parents, search.positions)
-        logits.append(constrain(model.head.of_few(output) if ensemble.is_thin(graph) else model.head(output), "batch"))
-        written.append(cache)
-    return DecodeState(numbers, search.advance(_together(logits)), written)
+    return DecodeState(state.numbers, *stepping.step(ensemble, state.search, state.caches))
 
 
-def _together(logits: list[Array]) -> Array:
-    return logits[0] if len(logits) == 1 else mean_probability([jax.nn.log_softmax(one) for one in logits])
+def _can_swap(both: tuple[DecodeState, DecodeState]) -> Array:
+    return ~both[0].search.is_alive.all() & both[1].search.is_alive.any()
 
 
-def _refilled(state: DecodeState, waiting: DecodeState) -> tuple[DecodeState, DecodeState]:
-    def can_swap(both: tuple[DecodeState, DecodeState]) -> Array:
-        return ~both[0].search.is_alive.all() & both[1].search.is_alive.any()
-
-    def swap(both: tuple[DecodeState, DecodeState]) -> tuple[DecodeState, DecodeState]:
-        state, waiting = both
-        row, place = state.search.is_alive.argmin(), waiting.search.is_alive.argmax()
-        newcomer, slots = _row(waiting, place), state.caches[0].slots
-        newcomer = newcomer._replace(caches=[cache.with_slots(slots) for cache in newcomer.caches])
-        numbers, search = _with_row(waiting[:2], place, _row(state[:2], row))  # The finished sentence needs no cache.
-        return _with_row(state, row, newcomer), DecodeState(numbers, search, waiting.caches)
-
-    return jax.lax.while_loop(can_swap, swap, (state, waiting))
+def _swap(both: tuple[DecodeState, DecodeState]) -> tuple[DecodeState, DecodeState]:
+    state, waiting = both
+    row, place = state.search.is_alive.argmin(), waiting.search.is_alive.argmax()
+    newcomer, slots = _row(waiting, place), state.caches[0].slots
+    newcomer = newcomer._replace(caches=[cache.with_slots(slots) for cache in newcomer.caches])
+    numbers, search = _with_row(waiting[:2], place, _row(state[:2], row))  # The finished sentence needs no cache.
+    return _with_row(state, row, newcomer), DecodeState(numbers, search, waiting.caches)
 
 
 def _row(arrays: Any, index: Array) -> Any:

@@ -1,7 +1,7 @@
 """One or more models that predict by the mean of their probabilities, as the compiled functions take them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from flax import struct
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from transformer.config.schema import ModelConfig
 from transformer.model.blocks import Linear
 from transformer.model.kv_cache import LayerCache
 from transformer.model.state import Arrays, Graph
@@ -30,6 +31,7 @@ class Ensemble(struct.PyTreeNode):
     max_length: int = struct.field(pytree_node=False)
     mesh: Mesh = struct.field(pytree_node=False)
     dtype: str = struct.field(pytree_node=False, default="float32")
+    has_draft: bool = struct.field(pytree_node=False, default=False)  # Then the last member only guesses tokens.
 
     @classmethod
     def of(cls, members: Sequence[tuple[Graph, Arrays]], max_length: int, mesh: Mesh | None = None) -> "Ensemble":
@@ -72,6 +74,9 @@ class Ensemble(struct.PyTreeNode):
     def in_dtype(self, setting: str) -> "Ensemble":
         return self.replace(dtype=compute_dtype(setting, self.mesh.devices.flat[0]))
 
+    def with_draft(self, draft: "Ensemble") -> "Ensemble":
+        return self.replace(stored=self.stored + draft.stored, graphs=self.graphs + draft.graphs, has_draft=True)
+
     def models(self) -> list[Transformer]:
         """Call it under `jax.jit`."""
         models = list(map(Graph.merge, self.graphs, self.states))
@@ -79,19 +84,19 @@ class Ensemble(struct.PyTreeNode):
             model.embedding.dtype = jnp.bfloat16 if self.dtype == "bfloat16" else jnp.float32
             if not model.embedding.dropout.deterministic:  # A researcher has left it in training mode.
                 model.eval()
-            if self.is_thin(graph):
+            if self.is_thin(graph.config):
                 model.set_attributes(Linear, is_thin=True, raise_if_not_found=False)
         return models
 
-    def is_thin(self, graph: Graph) -> bool:
+    def is_thin(self, config: ModelConfig) -> bool:
         return (
-            not self.is_split
-            and self.mesh.devices.flat[0].platform == "cpu"
-            and graph.config.d_model >= _LEAST_THIN_D_MODEL
+            not self.is_split and self.mesh.devices.flat[0].platform == "cpu" and config.d_model >= _LEAST_THIN_D_MODEL
         )
 
     def split_rows(self, arrays: Any) -> Any:
         """And the heads of a KV cache."""
+        if self.mesh.size == 1:
+            return jax.device_put(arrays, NamedSharding(self.mesh, PartitionSpec()))
 
         def placed(one: Any) -> Any:
             axes = ("batch", "heads") if isinstance(one, LayerCache) else ("batch",)
@@ -116,23 +121,10 @@ class Ensemble(struct.PyTreeNode):
 
     def _transpose_kernels(self, graph: Graph, arrays: Arrays) -> Arrays:
         """In place."""
-        for name in graph.parameters if self.is_thin(graph) else ():
+        for name in graph.parameters if self.is_thin(graph.config) else ():
             if name.endswith(".kernel") and arrays[name].ndim == 2:
                 arrays[name] = arrays[name].T
         return arrays
-
-
-def on_its_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of an ensemble. With split weights, the model's constraints on its activations apply."""
-
-    @functools.wraps(function)
-    def call(ensemble: Ensemble, *arguments: Any, **named: Any) -> Any:
-        if not ensemble.is_split:
-            return function(ensemble, *arguments, **named)
-        with jax.sharding.use_abstract_mesh(ensemble.mesh.abstract_mesh):
-            return function(ensemble, *arguments, **named)
-
-    return call
 
 
 @functools.lru_cache(16)

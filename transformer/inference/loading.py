@@ -16,7 +16,7 @@ from transformer.model.state import Arrays, Graph, ModelDef, split
 from transformer.runs import code, migrations
 from transformer.runs.checkpoints import Checkpoints
 from transformer.runs.weights import chosen_steps, in_float32, load_weights
-from transformer.runs.workdir import Workdir
+from transformer.runs.workdir import Workdir, workdir_and_checkpoint
 from transformer.sharding.devices import compute_dtype
 from transformer.sharding.mesh import local_mesh, make_mesh, splits_weights
 from transformer.storage import Location, explaining_denial
@@ -72,6 +72,24 @@ def load(
     ensemble = Ensemble.of(members, min(config.data.max_length for config in configs), devices)
     origin = Origin(workdirs[0], trust_code, choices[0])
     return Translator(configs[0], tokenizers[0], LiveModel(ensemble), origin)
+
+
+def load_draft(name: str, model: Translator) -> Ensemble:
+    """`decode.draft`, as WORKDIR or WORKDIR@CHECKPOINT, on the model's devices."""
+    workdir, checkpoint = workdir_and_checkpoint(name)
+    mesh, trust_code = model.live.mesh, bool(model.origin and model.origin.trust_code)
+    sizes = dict(mesh.shape) if splits_weights(mesh) else None
+    try:
+        draft = load(workdir.path, checkpoint=checkpoint or None, trust_code=trust_code, mesh=sizes)
+    except UserError as error:
+        raise UserError(f"decode.draft must be ngram or a run's workdir. {error}") from None
+    if draft.tokenizer.sha256 != model.tokenizer.sha256:
+        raise UserError(f"The draft {name} has another vocabulary. Train it with this model's as data.vocabulary.")
+    if not draft.config.model.has_decoder or draft.config.model.has_encoder != model.config.model.has_encoder:
+        raise UserError(
+            f"The draft {name} is another kind of model. It needs a decoder, and an encoder if this has one."
+        )
+    return draft.live.ensemble
 
 
 def _mesh_for(config: Config, asked: str | Mapping[str, int] | None) -> Mesh:

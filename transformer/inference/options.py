@@ -44,6 +44,8 @@ def with_options(config: DecodeConfig, options: Mapping[str, Any]) -> DecodeConf
         if config.strategy not in _USED_BY.get(name, (config.strategy,)):
             strategies = " or ".join(f"--strategy={strategy}" for strategy in _USED_BY[name])
             raise UserError(f"The strategy {config.strategy} ignores --{name}. Leave it out, or add {strategies}.")
+    if "draft_tokens" in options and not config.draft:
+        raise UserError("--draft_tokens does nothing without a draft. Add --draft=ngram, or --draft=WORKDIR.")
     if config.max_tokens and "max_extra_length" in options:
         raise UserError(f"max_tokens is {config.max_tokens}, which replaces --max_extra_length. Add --max_tokens=0.")
     if "min_tokens" in options and 0 < config.max_tokens < config.min_tokens:

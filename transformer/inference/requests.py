@@ -56,21 +56,29 @@ class Shape(NamedTuple):
     slots: int
 
     @classmethod
-    def of(cls, requests: Sequence[Request], beams: int, batch_size: int) -> "Shape":
-        """The slots are a guess: an output a quarter longer than its source, and beams that share most of it."""
+    def of(cls, requests: Sequence[Request], beams: int, batch_size: int, margin: int = 1) -> "Shape":
+        """The slots are `margin` times a guess: an output a quarter longer than its source, which the beams share."""
         width, prompt = _width(requests), prompt_width(requests)
         most = round_up(max(request.limit - len(request.prefix) for request in requests), least=16)
         branches = min(10 * (beams - 1), 4 * beams + 20)  # The more beams, the more they share.
         source = width or max(max(request.source_length - request.shared for request in requests), 0)
-        slots = prompt + min(most, 5 * source // 4 or _GUESS_WITH_NO_SOURCE) + branches
+        slots = prompt + min(most, margin * (5 * source // 4 or _GUESS_WITH_NO_SOURCE)) + margin * branches
         crowding = max(beams / _BEAMS_A_ROW, (width + slots) / _KEYS_A_ROW)
         return cls(max(batch_size // round_up(int(np.ceil(crowding)), least=1), 1), width, slots + -slots % 16)
 
 
 def lay_out(
-    requests: dict[int, Request], rows: int, length: int, config: DecodeConfig, processors: Sequence[Any] = ()
+    requests: dict[int, Request],
+    rows: int,
+    length: int,
+    config: DecodeConfig,
+    processors: Sequence[Any] = (),
+    least: int = 0,
 ) -> Inputs:
-    """Hypotheses have room for `length` tokens. Rows without a request have a limit of 0, so they never start."""
+    """Hypotheses have room for `length` tokens. Rows without a request have a limit of 0, so they never start.
+
+    Sources and prompts are padded to at least `least` tokens.
+    """
     numbers = np.array([*requests] + [-1] * (rows - len(requests)), np.int32)
     filled = [*requests.values()] + [Request([], 0, [], 0, 0)] * (rows - len(requests))
 
@@ -88,9 +96,10 @@ def lay_out(
         parameters=SamplingParameters.of(config, rows),
         states=tuple(_first_states(processor, [one.text for one in filled]) for processor in processors),
     )
-    source = padded([one.source for one in filled], _width(filled)) if _width(filled) else None
+    source = padded([one.source for one in filled], max(_width(filled), least)) if _width(filled) else None
     shared = filled[0].shared
-    prompt = padded([[one.start, *one.prefix][shared:-1] for one in filled], prompt_width(filled) - shared)
+    width = max(prompt_width(filled) - shared, 0 if source else least)
+    prompt = padded([[one.start, *one.prefix][shared:-1] for one in filled], width)
     prompt = prompt._replace(positions=prompt.positions + shared * prompt.segments)
     prompt = prompt._replace(is_prompt=(prompt.segments > 0) & (prompt.positions < constraints.source_lengths[:, None]))
     is_scored = (prompt.segments > 0) & (prompt.positions >= each(lambda one: one.unscored)[:, None])

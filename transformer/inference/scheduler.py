@@ -1,6 +1,8 @@
 """Continuous batching on the host: feeds the engine sentences, longest first, and fits its shape to them."""
 
 import collections
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -13,6 +15,7 @@ from transformer.config.schema import DecodeConfig
 from transformer.console import warn_once
 from transformer.data.batch import padded
 from transformer.decoding.search import Hypotheses, SearchOptions
+from transformer.errors import UserError
 from transformer.inference import engine
 from transformer.inference.engine import DecodeState, Outcome
 from transformer.inference.ensemble import Ensemble, round_up, round_up_finely
@@ -23,7 +26,12 @@ from transformer.tokenizers.protocol import Tokenizer
 
 T = TypeVar("T")
 
-_TAIL = 4  # A decode state that has long been this many times too large shrinks by as much.
+# Each shape must be compiled, so a job gets another only where that saves much.
+_LONG_JOB = 4  # So many times the rows. A shorter one keeps its first shape.
+_TAIL = 4  # A decode state that is this many times too large shrinks by as much,
+_IDLE_BEAMS = 256  # once so many beams have been idle for a turn on the device.
+_SHORT_INPUT = 64  # Tokens. In a short job, all inputs up to this length are padded alike.
+_FULL_SPEED_ON_A_CPU = 32  # Beams. With more, a step's time grows in proportion.
 _TOKENS_READ_ON_A_CPU = 512  # At once. More would be no quicker, and would all be padded to the longest sentence.
 
 
@@ -48,22 +56,19 @@ def search(
     if not ensemble.has_encoder:
         requests = [request.as_a_prompt() for request in requests]
     banned = tokenizer.never_written + (() if config.strategy == "beam" else tokenizer.never_sampled)
-    options = SearchOptions.of(config, tokenizer.ends, banned, count, processors)
     order = sorted(range(len(requests)), key=lambda n: -len(requests[n].source) - len(requests[n].prefix))
     length = round_up(max(request.limit for request in requests), least=128)
     use_cache, shared = _cache_serves(ensemble, length), None
+    if config.draft and not use_cache:
+        raise UserError(f"decode.draft needs the KV cache, which cannot serve this model's layers. {CACHE_ADVICE}")
+    options = SearchOptions.of(config, tokenizer.ends, banned, count, processors)
     if use_cache and not ensemble.has_encoder and not any(graph.config.prefix_attention for graph in ensemble.graphs):
         requests = with_shared_start(requests)
     if (first := requests[0]).shared:
         shared = engine.read_shared(ensemble, padded([[first.start, *first.prefix][: first.shared]], first.shared))
-    # The operations of a step are too small to keep two CPU cores busy, so there two decode states run side by side.
-    rows = Shape.of([requests[order[0]]], options.beam_size, config.batch_size).rows
-    shares = 2 if ensemble.is_on_one_cpu and len(requests) > rows > 1 else 1
+    job = _Job(ensemble, [requests[n] for n in order], options, config, length, use_cache, shared)
     schedulers = [
-        _Scheduler(
-            ensemble, {n: requests[n] for n in order[share::shares]}, options, config, shares, length, use_cache, shared
-        ).run()
-        for share in range(shares)
+        _Scheduler(job, {n: requests[n] for n in order[share :: job.shares]}).run() for share in range(job.shares)
     ]
     results: dict[int, list[Found]] = {}
     for finished in _side_by_side(schedulers):
@@ -72,28 +77,61 @@ def search(
     return [results[number] for number in range(len(requests))]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """What a search's decode states share. They begin with one shape, and so with one program."""
+
+    ensemble: Ensemble
+    requests: Sequence[Request]  # Longest first.
+    options: SearchOptions
+    config: DecodeConfig
+    length: int
+    use_cache: bool
+    shared: Any
+
+    @functools.cached_property
+    def shares(self) -> int:
+        """The operations of a step are too small to keep two CPU cores busy, so there two states run side by side."""
+        rows = min(Shape.of(self.requests[:1], self.options.beam_size, self.config.batch_size).rows, self._rows_wanted)
+        return 2 if self.ensemble.is_on_one_cpu and len(self.requests) > rows > 1 else 1
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.requests) > _LONG_JOB * self.config.batch_size
+
+    @functools.cached_property
+    def prompt_width(self) -> int:
+        return prompt_width(self.requests)
+
+    def shape_for(self, requests: Sequence[Request]) -> Shape:
+        batch_size, margin = self.config.batch_size // self.shares, 1 if self.is_long else 2
+        rows, width, slots = Shape.of(requests, self.options.beam_size, batch_size, margin)
+        rows = min(rows, self._rows_wanted, round_up(-(-len(self.requests) // self.shares), least=1))
+        return Shape(self.whole_rows(rows), width, slots + self.options.draft_tokens)
+
+    def whole_rows(self, rows: int) -> int:
+        """XLA multiplies a single row of bfloat16 ten times more slowly on a CPU than it does two."""
+        is_alone = self.options.beam_size + self.options.draft_tokens == 1
+        needs_two = is_alone and self.ensemble.is_on_one_cpu and self.ensemble.dtype == "bfloat16"
+        return self.ensemble.whole_rows(max(rows, 1 + needs_two))
+
+    @property
+    def _rows_wanted(self) -> int:
+        """On a CPU, an idle row costs as much as a busy one. Few rows that each serve several requests waste least."""
+        if not self.ensemble.is_on_one_cpu:
+            return self.config.batch_size
+        least = round_up(-(-_FULL_SPEED_ON_A_CPU // (self.options.beam_size + self.options.draft_tokens)), least=1)
+        return round_up(max(len(self.requests) // (2 * _LONG_JOB), 1), least)
+
+
 class _Scheduler:
     """Brings more sentences to one decode state, takes the finished ones, and changes its shape."""
 
-    def __init__(
-        self,
-        ensemble: Ensemble,
-        queue: dict[int, Request],
-        options: SearchOptions,
-        config: DecodeConfig,
-        shares: int,
-        length: int,
-        use_cache: bool,
-        shared: Any,
-    ) -> None:
-        self._ensemble, self._options, self._config, self._length = ensemble, options, config, length
-        self._batch_size, self._use_cache, self._shared = config.batch_size // shares, use_cache, shared
-        self._most_rows = round_up(len(queue), least=1)
-        self._queue = collections.deque(queue.items())
+    def __init__(self, job: _Job, queue: dict[int, Request]) -> None:
+        self._job, self._ensemble, self._queue = job, job.ensemble, collections.deque(queue.items())
         self._begun: dict[int, Request] = {}
-        self._usual = self._shape_for([self._queue[0][1]])
-        self._prompt_width = prompt_width([*queue.values()])
-        self._was_sparse = False
+        self._usual = job.shape_for(job.requests[:1] if job.is_long else job.requests)
+        self._idle_beams = 0
 
     def run(self) -> Iterator[dict[int, list[Found]]]:
         """The hypotheses of the requests that have just ended, again and again."""
@@ -102,10 +140,10 @@ class _Scheduler:
             self._newcomers(self._to_wait(shape)) if self._queue else self._resized(state, [], self._to_wait(shape))
         )
         while self._begun:
-            state, waiting, outcomes = engine.advance(self._ensemble, state, waiting, bool(self._queue))
+            state, waiting, outcomes = engine.advance(self._ensemble, state, waiting, np.bool_(len(self._queue)))
             running, held = jax.device_get(outcomes)
             yield self._finished(running) | self._finished(held)
-            old, shape = shape, self._next_shape(running)
+            old, shape = shape, self._next_shape(running, held)
             if shape != old:
                 state = self._resized(state, np.flatnonzero(running.is_alive), shape)
                 return_freed_memory()
@@ -114,38 +152,40 @@ class _Scheduler:
             elif shape != old:
                 waiting = self._resized(waiting, np.flatnonzero(held.is_alive), self._to_wait(shape))
 
-    def _next_shape(self, running: Outcome) -> Shape:
-        """Each new shape must be compiled, so a small gain does not get one."""
-        is_sparse = not self._queue and 0 < len(self._begun) * _TAIL <= self._usual.rows
-        if len(self._begun) + len(self._queue) > self._usual.rows:
-            narrower = self._shape_for([*self._begun.values(), *(one for _, one in itertools.islice(self._queue, 1))])
-            self._usual = narrower._replace(rows=max(narrower.rows, self._usual.rows))
-        elif is_sparse and self._was_sparse:
-            self._usual = self._usual._replace(rows=self._ensemble.whole_rows(self._usual.rows // _TAIL))
-        self._was_sparse = is_sparse
+    def _next_shape(self, running: Outcome, held: Outcome) -> Shape:
+        job, rows = self._job, self._usual.rows
+        if job.is_long and len(self._begun) + len(self._queue) > 2 * rows:
+            narrower = job.shape_for([*self._begun.values(), *(one for _, one in itertools.islice(self._queue, 1))])
+            self._usual = narrower._replace(rows=max(narrower.rows, rows))
+        elif not self._queue and not held.is_alive.any() and 0 < len(self._begun) * _TAIL <= rows:
+            self._idle_beams += (rows - len(self._begun)) * job.options.beam_size
+            if self._idle_beams >= _IDLE_BEAMS:
+                self._usual, self._idle_beams = self._usual._replace(rows=job.whole_rows(rows // _TAIL)), 0
         needed = int(running.slots_needed.max())
         if needed <= self._usual.slots:
             return self._usual
-        return self._usual._replace(slots=round_up_finely(needed, least=16))
+        grown = self._usual._replace(slots=round_up_finely(needed, least=16))
+        if not job.is_long:
+            self._usual = grown = grown._replace(slots=max(grown.slots, 2 * self._usual.slots))
+        return grown
 
     def _to_wait(self, shape: Shape) -> Shape:
-        """A sentence that waits has written only its prefix."""
-        return shape._replace(slots=min(shape.slots, self._prompt_width))
-
-    def _shape_for(self, requests: Sequence[Request]) -> Shape:
-        shape = Shape.of(requests, self._options.beam_size, self._batch_size)
-        return shape._replace(rows=self._ensemble.whole_rows(min(shape.rows, self._most_rows)))
+        """A sentence that waits has written only its prefix. On a CPU few wait, since they are read a few at a time."""
+        slots = min(shape.slots, self._job.prompt_width)
+        fitting = max(_TOKENS_READ_ON_A_CPU // max(shape.width, slots, 1), 8)
+        return Shape(min(shape.rows, fitting) if self._ensemble.is_on_one_cpu else shape.rows, shape.width, slots)
 
     def _newcomers(self, shape: Shape) -> DecodeState:
-        rows = shape.rows
+        job, rows = self._job, shape.rows
+        least = 0 if job.is_long else min(shape.width or job.prompt_width - job.requests[0].shared, _SHORT_INPUT)
         if self._ensemble.is_on_one_cpu:
-            rows = min(rows, max(_TOKENS_READ_ON_A_CPU // self._queue[0][1].padded_tokens, 1))
+            fitting = _TOKENS_READ_ON_A_CPU // max(self._queue[0][1].padded_tokens, least)
+            rows = min(self._to_wait(shape).rows, max(fitting, 1))
         requests = dict(self._queue.popleft() for _ in range(min(rows, len(self._queue))))
         self._begun |= requests
-        inputs = self._ensemble.split_rows(
-            lay_out(requests, rows, self._length, self._config, self._options.processors)
-        )
-        started = engine.start(self._ensemble, inputs, self._shared, self._config.seed, self._options, self._use_cache)
+        inputs = lay_out(requests, rows, job.length, job.config, job.options.processors, least)
+        inputs, seed = self._ensemble.split_rows(inputs), np.uint32(job.config.seed)
+        started = engine.start(self._ensemble, inputs, job.shared, seed, options=job.options, use_cache=job.use_cache)
         return self._resized(started, range(len(requests)), shape)
 
     def _resized(self, state: DecodeState, kept: Sequence[int] | np.ndarray, shape: Shape) -> DecodeState:

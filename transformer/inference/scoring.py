@@ -1,16 +1,15 @@
 """The log-probability of given examples, in packed batches of few shapes."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer.data.batch import Batch, Examples
 from transformer.data.packing import pack
-from transformer.inference.ensemble import Ensemble, mean_probability, on_its_mesh, round_up
+from transformer.inference.ensemble import Ensemble, mean_probability, round_up
+from transformer.inference.programs import program
 from transformer.kernels.fused_attention import blockwise, wants_blockwise
 from transformer.kernels.loss import label_log_probabilities
 from transformer.model.attention import DotProductAttention
@@ -62,20 +61,18 @@ def of_labels(
     models: Sequence[Transformer],
     outputs: Sequence[Activations],
     labels: Int[Array, "batch length"],
+    is_wanted: Bool[Array, "batch length"],
 ) -> Float[Array, "batch length"]:
-    """The ensemble's log-probability of each label, from the output of each member's decoder."""
-    by_device = labels.reshape(ensemble.row_shards, -1)
+    """The ensemble's log-probability of each wanted label, from the output of each member's decoder."""
 
     def of_member(model: Transformer, output: Array) -> Array:
         chunk = loss_chunk(ensemble.mesh.devices.flat[0], model.head.vocab_size)
-        of_devices = jax.vmap(functools.partial(label_log_probabilities, chunk=chunk), in_axes=(0, None, 0))
-        return of_devices(output.reshape(*by_device.shape, -1), model.head, by_device)
+        return label_log_probabilities(output, model.head, labels, is_wanted, chunk, ensemble.row_shards)
 
-    return mean_probability(list(map(of_member, models, outputs))).reshape(labels.shape)
+    return mean_probability(list(map(of_member, models, outputs)))
 
 
-@jax.jit
-@on_its_mesh
+@program("the scoring")
 def _of_tokens(ensemble: Ensemble, batch: Batch) -> Float[Array, "batch length"]:
     models = ensemble.models()
     lengths = [side.tokens.shape[1] for side in batch[:2] if side is not None]
@@ -83,4 +80,4 @@ def _of_tokens(ensemble: Ensemble, batch: Batch) -> Float[Array, "batch length"]
         if wants_blockwise(model.config, math.gcd(*lengths)):
             model.set_attributes(DotProductAttention, fused_kernel=blockwise, raise_if_not_found=False)
     outputs = [ignoring_sown(lambda model: model(batch.source, batch.target), model) for model in models]
-    return ensemble.whole(of_labels(ensemble, models, outputs, batch.labels))
+    return ensemble.whole(of_labels(ensemble, models, outputs, batch.labels, batch.weights != 0))

@@ -38,6 +38,7 @@ class Searcher:
     decode: DecodeConfig
     tokenizer: Tokenizer
     positions: float
+    draft: Ensemble | None = None
 
     def request(self, source: list[int], forced: list[int], line: int, text: str) -> Request:
         """A target's first special tokens count among the new ones, and cost nothing, as in Transformers."""
@@ -67,6 +68,7 @@ class Searcher:
             scorer_of(self.decode.utility, self.config.data.target_language)  # Refuses a wrong one before the work.
         draws = {"beam": 1, "sample": count, "mbr": self.decode.samples}[self.decode.strategy]
         rows, processors = [one._replace(draw=draw) for one in requests for draw in range(draws)], self._processors()
+        ensemble = ensemble.with_draft(self.draft) if self.draft else ensemble
         with progress_bar("Decoding", total=len(rows), unit=" rows", delay=1) as bar, plugins.explaining_mistakes():
             found = search(ensemble, self.tokenizer, rows, self.decode, processors, count, bar.update)
         groups = ([one for row in found[start : start + draws] for one in row] for start in range(0, len(rows), draws))

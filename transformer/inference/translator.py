@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from transformer.data.batch import Example, Examples
 from transformer.data.tasks import as_a_conversation, make_task
 from transformer.errors import UserError
 from transformer.inference import corpus_scores, scoring
-from transformer.inference.attention_weights import heads_of
 from transformer.inference.documents import Measured, measure_documents
 from transformer.inference.ensemble import Ensemble
 from transformer.inference.live import LiveModel
@@ -31,12 +30,14 @@ from transformer.inference.requests import Request
 from transformer.inference.searching import Hypothesis, Searcher
 from transformer.inference.texts import one_text, pair_list, text_list
 from transformer.model.transformer import Transformer
-from transformer.plots.attention import AttentionMaps
 from transformer.plugins import is_plugin
 from transformer.runs import code, saving
 from transformer.runs.workdir import Workdir
 from transformer.storage import Location, explaining_denial
 from transformer.tokenizers.protocol import Tokenizer
+
+if TYPE_CHECKING:
+    from transformer.plots.attention import AttentionMaps
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -97,6 +98,7 @@ class Translator:
     tokenizer: Tokenizer
     live: LiveModel
     origin: Origin | None = None  # None for the run that is training.
+    drafts: dict[str, Ensemble] = dataclasses.field(default_factory=dict)  # Those that have been loaded.
 
     @property
     def module(self) -> Transformer:
@@ -310,8 +312,11 @@ class Translator:
         return corpus_scores.evaluate(self, examples, chosen_metrics(self.config, metrics), tokenize, **options)[0]
 
     @_taking_languages
-    def attention(self, source: str, target: str | None = None, **options: Any) -> AttentionMaps:
+    def attention(self, source: str, target: str | None = None, **options: Any) -> "AttentionMaps":
         """What every head attends to. With no `target`, the model translates. A language model takes one text."""
+        from transformer.inference.attention_weights import heads_of  # Matplotlib takes half a second to import.
+        from transformer.plots.attention import AttentionMaps
+
         if not isinstance(source, str) or not source.strip():
             raise UserError(f"The source is {source!r}. Give one sentence.")
         if not self.config.model.has_decoder:
@@ -379,7 +384,14 @@ class Translator:
         unnamed = [name for key, names in config.plugins.items() if key not in options for name in names]
         if self.origin and unnamed:
             code.require_trust(self.origin.workdir, unnamed, self.origin.trust_code)
-        return Searcher(self.config, config, self.tokenizer, self.live.most_positions)
+        return Searcher(self.config, config, self.tokenizer, self.live.most_positions, self._draft(config.draft_run))
+
+    def _draft(self, workdir: str) -> Ensemble | None:
+        from transformer.inference.loading import load_draft
+
+        if workdir and workdir not in self.drafts:
+            self.drafts[workdir] = load_draft(workdir, self)
+        return self.drafts.get(workdir)
 
     def _as_a_line(self, text: str) -> str:
         line = _LINE_BREAK.sub(" ", text)

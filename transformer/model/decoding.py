@@ -39,15 +39,28 @@ class Cached(NamedTuple):
     ) -> tuple[Output, "Cached"]:
         """Extends beam `parents[i, j]` by `tokens[i, j]`, and gives the decoder's output for that token."""
         ancestors = jnp.take_along_axis(self.branches, parents[..., None], axis=1, mode="clip")
+        return self._read(model, tokens, jnp.broadcast_to(positions[:, None], tokens.shape), ancestors, False)
+
+    def extend(self, model: Transformer, tokens: Beams, positions: Int[Array, " batch"]) -> tuple[Output, "Cached"]:
+        """Extends a row's one hypothesis by all its `tokens` in turn, and gives the output for each."""
+        return self._read(model, tokens, positions[:, None] + jnp.arange(tokens.shape[1]), self.branches, True)
+
+    def before(self, positions: Int[Array, " batch"]) -> "Cached":
+        """Forgets the tokens at these positions and after them."""
+        return self._replace(branches=self.branches & (self.key_positions < positions[:, None])[:, None])
+
+    def _read(
+        self, model: Transformer, tokens: Beams, positions: Beams, ancestors: Array, are_in_turn: bool
+    ) -> tuple[Output, "Cached"]:
         is_free = ~ancestors.any(axis=1)
         _, slots = jax.lax.top_k(is_free.astype(jnp.float32), tokens.shape[1])  # The first that are free.
         own = jnp.arange(self.slots) == slots[..., None]
-        branches = ancestors | own
-        key_positions = jnp.where(own.any(axis=1), positions[:, None], self.key_positions)
+        branches = ancestors | (own.any(axis=1, keepdims=True) if are_in_turn else own)
+        key_positions = jnp.where(own.any(axis=1), (own * positions[..., None]).max(axis=1), self.key_positions)
 
-        target = Sequences(tokens, jnp.broadcast_to(positions[:, None], tokens.shape), jnp.ones_like(tokens))
+        target = Sequences(tokens, positions, jnp.ones_like(tokens))
         cache, key_segments = KVCache(self.of_target, slots), jnp.ones_like(key_positions)
-        mask = Mask(target.segments, key_segments, target.positions, key_positions, True, branches, cache=cache)
+        mask = Mask(target.segments, key_segments, positions, key_positions, True, branches, cache=cache)
         memory_mask = self.source and mask_between(target, self.source).replace(cache=KVCache(self.of_source))
         output = ignoring_sown(lambda model: model.decode(target, mask, self.memory, memory_mask), model)
         return output, self._replace(of_target=cache.layers, branches=branches, key_positions=key_positions)
@@ -153,10 +166,11 @@ def _resized_layers(layers: list[LayerCache], slots: int) -> list[LayerCache]:
 
 
 def _resized(arrays: Any, size: int, axis: int) -> Any:
-    """Cuts off, or adds, padding."""
+    """Cuts off, or adds, padding. NumPy's arrays stay NumPy's."""
 
-    def resized(x: Array) -> Array:
-        change = [(0, size - x.shape[axis] if index == axis % x.ndim else 0, 0) for index in range(x.ndim)]
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), change)
+    def resized(x: Any) -> Any:
+        x = x[(slice(None),) * (axis % x.ndim) + (slice(size),)]
+        padding = [(0, (size - x.shape[axis]) * (index == axis % x.ndim)) for index in range(x.ndim)]
+        return x if x.shape[axis] == size else x.__array_namespace__().pad(x, padding)
 
     return jax.tree.map(resized, arrays)

@@ -17,7 +17,7 @@ class Mask(struct.PyTreeNode):
     key_positions: Int[Array, "batch keys"]
     causal: bool = struct.field(pytree_node=False, default=False)
     # In beam search a row holds a tree of hypotheses, and each may see only its own branch.
-    branches: Bool[Array, "batch queries keys"] | None = None
+    branches: Bool[Array, "batch #queries keys"] | None = None
     # Added to the scores, for relative positions.
     bias: Float[Array, "batch heads queries keys"] | None = None
     # With prefix attention, the keys that a causal mask shows to earlier queries too.

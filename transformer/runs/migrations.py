@@ -33,7 +33,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
         "truncate": False, "bpe_dropout": 0.0, "case_noise": 0.0, "copy_noise": 0.0, "transform": "",
         "noise_variants": 4, "options": {}, "source_template": "", "target_template": "", "vocabulary_type": "bpe",
         "add_pieces": 0, "new_tokens": 0, "text": "", "chat": False,
-        "prompted": False,
+        "prompted": False, "row_ratio": 1.0,
     },
     "train": {
         "fused_attention": False, "fused_loss": True, "r_drop": 0.0, "teacher": "", "teacher_weight": 1.0,
@@ -50,7 +50,7 @@ _ABSENT: dict[str, dict[str, Any]] = {
     "decode": {
         "stopping": "exact", "min_tokens": 0, "max_tokens": 0, "no_repeat_ngram": 0, "force_first": True,
         "force_last": False, "keep_whitespace": False, "repetition_penalty": 1.0, "renormalize": False,
-        "processors": "", "stop": [], "utility": "chrf",
+        "processors": "", "stop": [], "utility": "chrf", "draft": "", "draft_tokens": 7,
     },
 }  # fmt: skip
 

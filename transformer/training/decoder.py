@@ -1,5 +1,7 @@
 """The model that is training, as one that decodes."""
 
+import dataclasses
+
 import jax
 
 from transformer.config.schema import Config
@@ -25,7 +27,8 @@ class Decoder:
         model_def = ModelDef.of(
             config, tokenizer.size, dtype=compute_dtype(config.decode.dtype, jax.local_devices()[0])
         )
-        self._config, self._tokenizer = config, tokenizer
+        self._config = dataclasses.replace(config, decode=dataclasses.replace(config.decode, draft=""))
+        self._tokenizer = tokenizer
         self._model_def = model_def.without_lora() if merges_lora else model_def
 
     def __call__(self, state: TrainState) -> Translator:

@@ -65,12 +65,15 @@ def _values(asked: ConfigDict, config: Config, splits: AnySplits, tokenizer: Tok
 
     fits_length = asked.get("data.max_length") is None and not keeps_parents_length(config)
     limits = [key for key in ("max_extra_length", "max_tokens", "min_tokens") if asked.decode.get(key) is None]
-    if fits_length or (limits and config.translates):
+    fits_rows = asked.get("data.row_ratio", 1) is None and _can_fit_rows(asked, config)
+    if fits_length or fits_rows or (limits and config.translates):
         lengths = example_lengths(config, splits, tokenizer)
         if fits_length:
             values["data.max_length"] = _max_length(lengths, config, asked.get("data.row_length") or _MOST)
         most = values.get("data.max_length", data.max_length)
         kept = np.minimum(lengths, most) if data.truncate else lengths[lengths.max(axis=1) <= most]
+        if fits_rows and len(kept):
+            values["data.row_ratio"] = _row_ratio(kept, most, config)
         if config.translates and len(kept):
             values |= {f"decode.{key}": value for key, value in _output_limits(kept, config).items() if key in limits}
     if asked.get("decode.split_sentences") is None:
@@ -103,6 +106,22 @@ def _max_length(lengths: np.ndarray, config: Config, row_length: int) -> int:
     microbatches = 1 if config.train.reward else config.train.microbatches
     in_a_microbatch = config.train.batch_tokens // microbatches // (1 + config.has_prompts)
     return min(needed + -needed % 16, config.model.max_positions or _MOST, row_length, in_a_microbatch, _MOST)
+
+
+def _can_fit_rows(asked: ConfigDict, config: Config) -> bool:
+    """Samples and rejected outputs have other lengths than the targets, and a teacher's rows follow the student's."""
+    data, train = config.data, config.train
+    is_plain = data.task == "seq2seq" and not (train.reward or train.teacher or data.target_max_length)
+    return is_plain and config.model.has_encoder and asked.get("data.row_length") is None and config.mesh.sequence == 1
+
+
+def _row_ratio(lengths: np.ndarray, most: int, config: Config) -> float:
+    """The longer side's rows grow, up to twice `most`, so that both sides fill. Fused attention needs 128s."""
+    sources, targets = lengths.sum(axis=0).tolist()
+    unit, room = 8 if most % 128 else 128, config.train.batch_tokens // config.train.microbatches
+    wanted = round(most * max(sources, targets) / max(min(sources, targets), 1) / unit) * unit
+    longer = max(min(wanted, 2 * most, room - room % unit, _MOST), most)
+    return longer / most if targets > sources else most / longer
 
 
 def _output_limits(lengths: np.ndarray, config: Config) -> dict[str, int]:

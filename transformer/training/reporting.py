@@ -88,7 +88,12 @@ class Reporter:
         processes.wait_for_all()
         layout = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
         self._bar = progress_bar(
-            "Training", total=config.train.steps, initial=resumed_step, bar_format=layout, smoothing=0.05
+            "Training",
+            is_logged=False,
+            total=config.train.steps,
+            initial=resumed_step,
+            bar_format=layout,
+            smoothing=0.05,
         )
         self._started = self._window_start = time.monotonic()
         self._window_tokens, self._speed = 0.0, 0.0

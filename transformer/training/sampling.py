@@ -37,6 +37,7 @@ _UNSHAPED: dict[str, Any] = {
     "repetition_penalty": 1.0,
     "processors": "",
     "force_last": False,
+    "draft": "",
 }
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from transformer.data.batch import Batch
 from transformer.kernels import loss
@@ -21,7 +21,7 @@ ByToken = Float[Array, "batch length"]
 def log_probabilities(model: Transformer, batch: Batch, temperature: float = 1.0) -> ByToken:
     """Of each label, times its weight, so that padding and a prompt have 0."""
     hidden, head = model.head.transformed(model(batch.source, batch.target))
-    return _of_labels(hidden, head.at_temperature(temperature), batch.labels) * batch.weights
+    return _of_labels(hidden, head.at_temperature(temperature), batch.labels, batch.weights != 0) * batch.weights
 
 
 def sum_by_example(values: ByToken, batch: Batch) -> Float[Array, "batch examples"]:
@@ -32,26 +32,33 @@ def sum_by_example(values: ByToken, batch: Batch) -> Float[Array, "batch example
 
 @jax.custom_vjp
 @jax.named_scope("loss")
-def _of_labels(hidden: Float[Array, "batch length d_model"], head: Head, labels: Int[Array, "batch length"]) -> ByToken:
+def _of_labels(hidden: Float[Array, "batch length d_model"], head: Head, labels: Array, is_wanted: Array) -> ByToken:
     devices = 1 if (mesh := current_mesh()) is None else shards("batch", mesh)
     devices = 1 if len(labels) % devices else devices
-    of_devices = jax.vmap(functools.partial(loss.label_log_probabilities, chunk=_chunk(head)), in_axes=(0, None, 0))
-    return of_devices(hidden.reshape(devices, -1, hidden.shape[-1]), head, labels.reshape(devices, -1)).reshape(
-        labels.shape
-    )
+    return loss.label_log_probabilities(hidden, head, labels, is_wanted, _chunk(head), devices)
+
+
+def _forward(*arguments: Any) -> tuple[ByToken, Any]:
+    """A frozen head, as under LoRA, gets no gradient."""
+    hidden, head, labels, is_wanted = jax.tree.map(lambda one: one.value, arguments)
+    is_trained = any(one.perturbed for one in jax.tree.leaves(arguments[1]))
+    return _of_labels(hidden, head, labels, is_wanted), (hidden, head if is_trained else None, head, labels)
 
 
 def _backward(saved: Any, cotangents: ByToken) -> tuple[Any, ...]:
     """This is the gradient of the cross-entropy whose weights are the negated cotangents."""
-    hidden, head, labels = saved
+    hidden, trained, head, labels = saved
     kernel = functools.partial(loss.cross_entropy, chunk=_chunk(head))
     weighted = Batch(None, None, labels, -cotangents)
-    total = jax.grad(lambda x, head: summed(kernel, x, head, Targets(labels.ravel()), weighted).total, argnums=(0, 1))
-    return *total(hidden, head), None
+
+    def total(hidden: Array, trained: Head | None) -> Array:
+        return summed(kernel, hidden, trained or head, Targets(labels.ravel()), weighted).total
+
+    return *jax.grad(total, argnums=(0, 1))(hidden, trained), None, None
 
 
 def _chunk(head: Head) -> int:
     return loss_chunk(jax.devices()[0], head.vocab_size)
 
 
-_of_labels.defvjp(lambda *arguments: (_of_labels(*arguments), arguments), _backward)
+_of_labels.defvjp(_forward, _backward, symbolic_zeros=True)
