@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer.config.schema import ModelConfig
+from transformer.kernels.matmul import thin_linear
 from transformer.model.blocks import Linear
 from transformer.model.kv_cache import LayerCache
 from transformer.model.state import Arrays, Graph
@@ -85,7 +86,7 @@ class Ensemble(struct.PyTreeNode):
             if not model.embedding.dropout.deterministic:  # A researcher has left it in training mode.
                 model.eval()
             if self.is_thin(graph.config):
-                model.set_attributes(Linear, is_thin=True, raise_if_not_found=False)
+                model.set_attributes(Linear, multiply=thin_linear, raise_if_not_found=False)
         return models
 
     def is_thin(self, config: ModelConfig) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from transformer.kernels.head import Head
-from transformer.kernels.matmul import product
+from transformer.kernels.matmul import product, summed_over_rows
 from transformer.kernels.targets import Targets
 
 Logits = Float[Array, "chunk vocab"]
@@ -72,7 +72,7 @@ def _with_gradients(
             weighted = (weights[:, None] * gradient).astype(dtype)
             for_passes.append(product("tv,vd->td", weighted, rounded.table))
             if trains_head:
-                sums = sums[0] + product("td,tv->dv", x, weighted), sums[1] + weighted.sum(0, dtype=jnp.float32)
+                sums = sums[0] + summed_over_rows(x, weighted), sums[1] + weighted.sum(0, dtype=jnp.float32)
         return sums, ((weights * losses).sum(), for_passes)
 
     def skip_chunk(sums: Any, passes: list[Array], *_: Any) -> tuple[Any, Any]:

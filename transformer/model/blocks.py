@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from transformer.config.schema import ModelConfig
 from transformer.kernels.dropout import dropout
-from transformer.kernels.matmul import thin_product
+from transformer.kernels.matmul import plain_linear
 from transformer.sharding.rules import as_matrix
 
 Activations = Float[Array, "batch length d_model"]
@@ -53,16 +53,15 @@ class Linear(nnx.Module):
         if lora_rank:
             self.lora_a = nnx.Param(rngs.params.normal((inputs, lora_rank)) * inputs**-0.5, axes=(axes[0], None))
             self.lora_b = nnx.Param(jnp.zeros((lora_rank, outputs)), axes=(None, axes[1]))
-        self.is_thin = False  # Decoding on a CPU sets it, and keeps the kernel transposed in memory.
+        self.multiply = plain_linear  # On a CPU, training and decoding put quicker forms in its place.
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         rows = as_matrix(x)  # With a plain matrix, XLA finds W's gradient without a transposed copy.
-        w = self.kernel[...]
-        y = thin_product(rows, w.T).astype(x.dtype) if self.is_thin else rows @ w.astype(x.dtype)
+        y = self.multiply(rows, self.kernel[...])
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         if self.lora_rank:
-            y += rows @ self.lora_a[...].astype(x.dtype) @ (self.lora_scale * self.lora_b[...]).astype(x.dtype)
+            y += self.multiply(self.multiply(rows, self.lora_a[...]), self.lora_scale * self.lora_b[...])
         return y.reshape(*x.shape[:-1], y.shape[-1])
 
 

@@ -23,11 +23,11 @@ from transformer.config.schema import Config
 from transformer.data.batch import Batch, RowLengths
 from transformer.errors import UserError
 from transformer.kernels.fused_attention import Kernel, blockwise, choose_kernel
-from transformer.kernels.matmul import products_in
+from transformer.kernels.matmul import cpu_linear, products_in
 from transformer.kernels.targets import Targets
 from transformer.model import behaviour
 from transformer.model.attention import DotProductAttention
-from transformer.model.blocks import Dropout
+from transformer.model.blocks import Dropout, Linear
 from transformer.model.sown import ignoring_sown, with_sown
 from transformer.model.stacked import merge_stacked
 from transformer.model.state import Arrays, ModelDef, buffers_like
@@ -202,8 +202,13 @@ class TrainStep:
 
     def _model(self, arrays: Arrays, key: Array | None = None, microbatch: ArrayLike = 0) -> Transformer:
         if self.scans:
-            return merge_stacked(self.model_def, arrays, jax.random.key(0) if key is None else key)
-        return self.model_def.merge(arrays, key, microbatch)
+            model = merge_stacked(self.model_def, arrays, jax.random.key(0) if key is None else key)
+        else:
+            model = self.model_def.merge(arrays, key, microbatch)
+        # A researcher's code may differentiate in forward mode, which this form cannot.
+        if self.device.platform == "cpu" and self.mesh.size == 1 and not self.config.training_plugins:
+            model.set_attributes(Linear, multiply=cpu_linear)
+        return model
 
     def _reference(self, state: TrainState, batch: Batch, temperature: float = 1.0) -> Array:
         """The log-probabilities that the model gave when training began."""
