@@ -9,8 +9,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Usage(NamedTuple):
@@ -18,10 +19,10 @@ class Usage(NamedTuple):
     gigabytes: float
 
 
-def measure(*arguments: object) -> Usage:
+def measure(*arguments: object, environment: dict[str, str] | None = None) -> Usage:
     """Runs Python with these arguments in a new process."""
     start = time.monotonic()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {arguments}")
@@ -35,26 +36,47 @@ class Turns(NamedTuple):
     gigabytes: float
 
 
-def alternate(contenders: dict[str, Callable[[], Iterator[float]]], rounds: int) -> dict[str, Turns]:
+Contenders = dict[str, Callable[[], Iterator[float]]]
+
+
+def alternate(contenders: Contenders, rounds: int, in_one_process: bool = False) -> dict[str, Turns]:
     """Each contender lives in a process of its own, and they take turns, since a machine's speed drifts.
 
     A contender is a generator. Its first turn warms up and is not timed. Each turn yields how much work it did.
+    Two of ours must be `in_one_process`, because only one process can hold a TPU.
     """
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, contender in contenders.items():
-        print(f"Warming up {name}.", file=sys.stderr)
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(contender, theirs), daemon=True).start()
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    for group in [contenders] if in_one_process else [{name: one} for name, one in contenders.items()]:
+        pipe, theirs = context.Pipe()
+        processes.append(context.Process(target=_serve, args=(group, theirs), daemon=True))
+        processes[-1].start()
         theirs.close()
-        pipes[name].recv()
-    print("Measuring.", file=sys.stderr)
+        for name in group:
+            print(f"Warming up {name}.", file=sys.stderr)
+            pipes[name] = pipe
+            pipe.send(name)
+            pipe.recv()
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in pipes}
     for _ in range(rounds):
         for name, pipe in pipes.items():
             time.sleep(0.3)  # OpenMP's threads spin for 0.2 s after their last job.
-            pipe.send(None)
+            pipe.send(name)
             turns[name].append(pipe.recv())
+        print(*(f"{name}: {timed[-1][0]:,.1f}" for name, timed in turns.items()), sep="   ", file=sys.stderr)
+    for process in processes:
+        process.kill()
+        process.join()
     return {name: Turns([rate for rate, _ in timed], timed[-1][1]) for name, timed in turns.items()}
+
+
+def in_a_new_process(function: Callable[..., Any]) -> Callable[..., Any]:
+    """So that this one never takes the accelerator."""
+
+    def call(*arguments: Any) -> Any:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *arguments).result()
+
+    return call
 
 
 def report(results: dict[str, Turns], flops_a_token: float) -> None:
@@ -88,16 +110,13 @@ def matrix_products(dtype: str) -> Iterator[float]:
         yield 4 * 2 * size**3
 
 
-def _serve(contender: Callable[[], Iterator[float]], pipe: Connection) -> None:
+def _serve(contenders: Contenders, pipe: Connection) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share a GPU.
-    start = time.perf_counter()
-    for work in contender():
-        pipe.send((work / (time.perf_counter() - start), _gigabytes(resource.getrusage(resource.RUSAGE_SELF))))
-        try:
-            pipe.recv()
-        except EOFError:
-            return
+    turns = {name: contender() for name, contender in contenders.items()}
+    for name in iter(pipe.recv, None):
         start = time.perf_counter()
+        rate = next(turns[name]) / (time.perf_counter() - start)
+        pipe.send((rate, _gigabytes(resource.getrusage(resource.RUSAGE_SELF))))
 
 
 def _gigabytes(usage: resource.struct_rusage) -> float:

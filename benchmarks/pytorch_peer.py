@@ -1,4 +1,4 @@
-"""PyTorch at its best, training the same model on the same tokens: `torch.nn.Transformer`, or Transformers' T5."""
+"""PyTorch at its best, training the same model on the same tokens: `torch.nn.Transformer`, T5, or LoRA with PEFT."""
 
 import ctypes
 import itertools
@@ -80,6 +80,33 @@ class T5Peer(nn.Module):
         )
 
 
+class LoraPeer(nn.Module):
+    def __init__(self, config: Config, folder: str) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        base, rank = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config.model.lora_rank
+        self.model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")).train()
+
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """The padding comes last, so the causal mask hides it."""
+        logits = self.model(tokens.clamp(min=0), use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def sorted_prompts(pairs: Examples, tokens: int) -> list[list[np.ndarray]]:
+    """As `sorted_batches`, with each source before its target."""
+    lengths, batches = pairs.lengths_in(has_encoder=False)[:, 1], []
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        chosen, order = np.split(order, [tokens // lengths[order[0]]])
+        batch = pairs.batch(chosen, np.arange(len(chosen)), len(chosen), (0, lengths[chosen[0]]))
+        sides = (batch.target.segments, batch.target.tokens), (batch.weights, batch.labels)
+        batches.append([np.where(counts, ids, _PADDING).astype(np.int64) for counts, ids in sides])
+    return [batches[index] for index in np.random.default_rng(0).permutation(len(batches))]
+
+
 def sorted_batches(pairs: Examples, tokens_a_side: int) -> list[list[np.ndarray]]:
     """Sentences of like length, with as many in a batch as keep each side within `tokens_a_side`."""
     order = np.lexsort((pairs.lengths[:, 0], pairs.lengths[:, 1], pairs.lengths.max(axis=1)))
@@ -98,17 +125,21 @@ def sorted_batches(pairs: Examples, tokens_a_side: int) -> list[list[np.ndarray]
     return [batches[index] for index in np.random.default_rng(0).permutation(len(batches))]
 
 
-def train(config: Config, steps: int, compiled: bool, t5_folder: str | None) -> Iterator[float]:
+def train(config: Config, steps: int, compiled: bool, folder: str) -> Iterator[float]:
     """A contender: each turn takes `steps` steps, and yields their real target tokens."""
     if platform.libc_ver()[0] == "glibc":  # As MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_ would.
-        for option in (_MMAP_THRESHOLD, _TRIM_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+        for option, value in ((_MMAP_THRESHOLD, 2**31 - 1), (_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = (T5Peer(config, t5_folder) if t5_folder else Peer(config)).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+    model = ((LoraPeer if config.model.lora_rank else T5Peer)(config, folder) if folder else Peer(config)).to(device)
+    optimizer = torch.optim.Adam(
+        [one for one in model.parameters() if one.requires_grad], 1e-4, (0.9, 0.98), 1e-9, fused=True
+    )
     loss_of = torch.compile(model, dynamic=True) if compiled else model
     pairs = prepare(config, given_tokenizer(config)).variants[0].examples
-    batches = itertools.cycle(sorted_batches(pairs, config.train.batch_tokens))
+    batches = itertools.cycle(
+        (sorted_batches if config.model.has_encoder else sorted_prompts)(pairs, config.train.batch_tokens)
+    )
     while True:
         tokens = 0
         for batch in itertools.islice(batches, steps):
@@ -119,6 +150,6 @@ def train(config: Config, steps: int, compiled: bool, t5_folder: str | None) -> 
                 nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip_norm, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
-            tokens += int((batch[2] != _PADDING).sum())
+            tokens += int((batch[-1] != _PADDING).sum())
         assert loss.isfinite()
         yield tokens

@@ -8,9 +8,12 @@ python benchmarks/train_speed.py small|base [eager] [KEY=VALUE ...]
 import functools
 import itertools
 import sys
+import tempfile
 from collections.abc import Iterator
+from typing import Any
 
-from measuring import alternate, matrix_products, report
+from measuring import alternate, in_a_new_process, matrix_products, report
+from ml_collections import ConfigDict
 
 import transformer
 from transformer.config.resolving import resolve
@@ -31,24 +34,50 @@ COMMON = {
 ON_A_GPU = {"train.batch_tokens": 25_000, "model.dtype": "bfloat16"}
 
 
+def settings_of(shape: str) -> dict[str, object]:
+    return COMMON | {f"model.{key}": value for key, value in SHAPES[shape].items()}
+
+
+def _fitted(config: ConfigDict) -> Config:
+    from transformer.training.fitting import fitted
+
+    return fitted(config)
+
+
+def _peak_speed(config: Config) -> float | None:
+    from transformer.training import flops
+
+    step, _ = _step_and_data(config)
+    return flops.peak_speed(step, flops.step_flops(step))
+
+
+fitted, peak_speed = in_a_new_process(_fitted), in_a_new_process(_peak_speed)
+
+
+def _step_and_data(config: Config) -> tuple[Any, Any]:
+    from transformer.runs.workdir import Workdir
+    from transformer.sharding.mesh import make_mesh
+    from transformer.training.inputs import training_data
+    from transformer.training.step import TrainStep
+
+    with tempfile.TemporaryDirectory() as empty:
+        data = training_data(config, Workdir(empty))
+    return TrainStep(config, data.tokenizer.size, make_mesh(config), fields=data.fields), data
+
+
 def ours(config: Config, steps: int) -> Iterator[float]:
     """The loader and the step that `transformer train` runs."""
     import numpy as np
 
-    from transformer.data.loader import Loader, prefetch
-    from transformer.data.prepare import prepare
-    from transformer.runs.run_config import given_tokenizer
+    from transformer.data.loader import prefetch
     from transformer.runs.weights import parent_weights
-    from transformer.sharding.mesh import make_mesh
     from transformer.training.memory import compile_if_it_fits
-    from transformer.training.step import TrainStep
 
     transformer.tune_process()
-    data = prepare(config, given_tokenizer(config))
-    step = TrainStep(config, data.tokenizer.size, make_mesh(config))
+    step, data = _step_and_data(config)
     update = compile_if_it_fits(step)
     state = step.state.initial(parent_weights(config, data.tokenizer, step.mesh) if config.train.init_from else {})
-    loader = Loader.of(data.variants, config)
+    loader = data.loader(config, ())
     batches = enumerate(prefetch(functools.partial(step.batches.load, loader), itertools.count(1)), 1)
     while True:
         tokens, late = 0, 0
@@ -59,10 +88,10 @@ def ours(config: Config, steps: int) -> Iterator[float]:
         yield tokens + int(late)
 
 
-def pytorch(config: Config, steps: int, compiled: bool = False, t5_folder: str | None = None) -> Iterator[float]:
+def pytorch(config: Config, steps: int, compiled: bool = False, folder: str = "") -> Iterator[float]:
     from pytorch_peer import train
 
-    return train(config, steps, compiled, t5_folder)
+    return train(config, steps, compiled, folder)
 
 
 def flops_a_token(config: Config) -> float:
@@ -78,7 +107,7 @@ def main(shape: str, *settings: str) -> None:
     import torch
 
     on_gpu = torch.cuda.is_available()
-    overrides = COMMON | {f"model.{key}": value for key, value in SHAPES[shape].items()}
+    overrides = settings_of(shape)
     overrides |= ON_A_GPU if on_gpu else {"model.dtype": "float32"}
     overrides |= dict(one.split("=", 1) for one in settings if one != "eager")
     config = resolve(transformer.load_config("table3:multi30k", overrides))

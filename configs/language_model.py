@@ -21,4 +21,5 @@ def get_config() -> ConfigDict:
     config.train.eval_every = 200
 
     config.decode.strategy = "sample"
+    config.decode.stopping = "exact"
     return config

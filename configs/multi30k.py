@@ -57,6 +57,7 @@ def _recipe(direction: str = "en-de") -> ConfigDict:
     config.optimizer.weight_decay = 0.35
 
     config.decode.alpha = 1.0
+    config.decode.stopping = "first"
     config.decode.max_extra_length = None
     config.decode.checkpoint = "best"
     return config
@@ -102,6 +103,7 @@ def _record() -> ConfigDict:
     config.train.checkpoint_every = 290
 
     config.decode.beam_size = 5
+    config.decode.stopping = "exact"
     config.decode.length_penalty = "power"
     config.decode.checkpoint = "last"
     return config
@@ -115,7 +117,6 @@ def _m2m100() -> ConfigDict:
     config.model.position_offset = 1  # Theirs start after the padding token's id.
 
     config.decode.length_penalty = "power"
-    config.decode.stopping = "first"
     return config
 
 

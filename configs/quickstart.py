@@ -31,6 +31,7 @@ def get_config() -> ConfigDict:
     config.optimizer.schedule = "linear"
     config.optimizer.warmup_steps = 50
 
+    config.decode.stopping = "first"
     config.decode.max_extra_length = None
     config.decode.checkpoint = "best"
     return config
