@@ -9,6 +9,7 @@ import pytest
 from tests.support import equations
 from transformer.kernels.head import Head
 from transformer.kernels.loss import cross_entropy, label_log_probabilities, plain_cross_entropy
+from transformer.kernels.matmul import cpu_linear
 from transformer.kernels.r_drop import plain_r_drop_loss, r_drop_loss
 from transformer.kernels.targets import Targets
 from transformer.sharding.devices import loss_chunk
@@ -66,6 +67,31 @@ def test_teachers_of_other_widths_are_mixed_with_the_label():
         return 0.7 * from_teachers + 0.3 * equations.cross_entropy(logits(h, e), LABELS, WEIGHTS, 0.1)
 
     assert_all_equal(HIDDEN, HEADS["tied"], truth, lambda h, e: cross_entropy(h, e, targets, WEIGHTS, 16))
+
+
+@pytest.mark.parametrize("trained", [0, (0, 1)], ids=["frozen-head", "trained-head"])
+def test_chunks_with_no_weight_are_skipped(trained):
+    """Their logits would make everything NaN."""
+    weights, head, targets = (jnp.arange(37) % 9 == 4) * 0.5, HEADS["scaled-biased"], Targets(LABELS, 0.1)
+    spoilt = jnp.where((weights == 0)[:, None] & (jnp.arange(37) > 20)[:, None], jnp.nan, HIDDEN)
+    found = jax.value_and_grad(lambda h, e: cross_entropy(h, e, targets, weights, 8), trained)(spoilt, head)
+    expected = jax.value_and_grad(lambda h, e: plain_cross_entropy(h, e, targets, weights), trained)(HIDDEN, head)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), found, expected)
+
+
+def test_a_frozen_head_gets_no_gradient():
+    def products(trained):
+        gradient = jax.grad(lambda h, e: cross_entropy(h, e, Targets(LABELS), WEIGHTS, 8), trained)
+        return str(jax.make_jaxpr(gradient)(HIDDEN, HEADS["tied"])).count("dot_general")
+
+    assert (products(0), products((0, 1))) == (2, 3)
+
+
+@pytest.mark.parametrize("outputs", [5, 101])
+def test_the_product_for_a_cpu_has_the_plain_one_s_gradients(outputs):
+    assert_all_equal(
+        HIDDEN, TABLE[:outputs].T, lambda x, w: jnp.sin(x @ w).sum(), lambda x, w: jnp.sin(cpu_linear(x, w)).sum()
+    )
 
 
 def test_label_log_probabilities():

@@ -37,6 +37,22 @@ def test_max_length_stays_within_the_model_and_as_it_is_given(tmp_path):
     assert fitted_to(tmp_path, pairs, data__max_length=40).data.max_length == 40
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "overrides", "rows"),
+    [
+        (23, 15, {}, (96, 64)),
+        (7, 63, {}, (64, 128)),
+        (15, 15, {}, (64, 64)),
+        (23, 15, {"train__batch_tokens": 80}, (80, 64)),
+        (23, 15, {"data__row_length": 64}, (64, 64)),
+    ],
+)
+def test_the_longer_side_gets_longer_rows(source, target, overrides, rows, tmp_path):
+    config = fitted_to(tmp_path, [("a" * (source - 1), "b" * (target - 1))], data__row_ratio=None, **overrides)
+    assert config.row_lengths == rows
+    assert config.rows * max(rows) <= config.train.batch_tokens
+
+
 def test_an_output_may_be_as_long_as_training_showed(tmp_path):
     assert fitted_to(tmp_path, [("abc", "b" * 93)] * 5).decode.max_extra_length == 90
     assert fitted_to(tmp_path, [("abc", "b")] * 5).decode.max_extra_length == 50

@@ -28,6 +28,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.config.metrics import USUAL, is_learned, metric_names
+    from transformer.console import waiting
     from transformer.evaluation.references import read_references, read_system, read_unreferenced
     from transformer.evaluation.scores import score_translations
 
@@ -42,4 +43,6 @@ def run(arguments: SimpleNamespace) -> None:
         hypotheses = read_system(arguments.hypothesis, references, arguments.reference[0])
     else:
         hypotheses, references = read_unreferenced(arguments.hypothesis, language, arguments.source)
-    print_scores(score_translations(hypotheses, references, metrics, refuses_long=True), arguments.json)
+    with waiting("Scoring"):
+        scores = score_translations(hypotheses, references, metrics, refuses_long=True)
+    print_scores(scores, arguments.json)

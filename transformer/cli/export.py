@@ -22,6 +22,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(arguments: SimpleNamespace) -> None:
     from transformer.config import fields
+    from transformer.console import waiting
 
     format = fields.convert(Literal["ctranslate2", "huggingface", "peft"], arguments.format, "--format")
     options = {}
@@ -29,7 +30,7 @@ def run(arguments: SimpleNamespace) -> None:
         if format != "ctranslate2":
             raise UserError("--quantization is for --format=ctranslate2. Leave it out.")
         options["quantization"] = fields.convert(Literal["int8"], arguments.quantization, "--quantization")
-    importlib.import_module(f"transformer.pretrained.{format}_export").export(
-        shared_flags.open_model(arguments), arguments.output, **options
-    )
+    model = shared_flags.open_model(arguments)
+    with waiting("Exporting"):
+        importlib.import_module(f"transformer.pretrained.{format}_export").export(model, arguments.output, **options)
     print(f"Exported to {arguments.output}")

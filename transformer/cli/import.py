@@ -21,9 +21,11 @@ def define_flags(flags: Flags) -> None:
 
 
 def run(arguments: SimpleNamespace) -> None:
+    from transformer.console import waiting
     from transformer.pretrained.importing import import_model
 
     names = ("source_language", "target_language", "source_prefix", "source_template", "revision", "base")
     options = {name: getattr(arguments, name) for name in names}
-    import_model(arguments.model, arguments.workdir, **options)
+    with waiting(f"Importing {arguments.model}"):
+        import_model(arguments.model, arguments.workdir, **options)
     print(f"Imported {arguments.model} to {arguments.workdir}")

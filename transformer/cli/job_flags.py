@@ -31,8 +31,11 @@ def check(arguments: SimpleNamespace) -> None:
 
 def train(arguments: SimpleNamespace, config: Any, workdir: Location) -> dict[str, Any] | None:
     """The results, in the process that is to print them."""
+    from transformer.console import waiting
+
     with joined(arguments) as is_leader:
-        from transformer.training import run
+        with waiting("Loading the libraries"):
+            from transformer.training import run
 
         results = run.train(config, workdir, trust_code=arguments.trust_code)
     return results if is_leader else None

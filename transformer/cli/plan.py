@@ -27,13 +27,15 @@ def define_flags(flags: Flags) -> None:
 def run(arguments: SimpleNamespace) -> None:
     import jax
 
+    from transformer.console import waiting
     from transformer.experiments.planning import plan
     from transformer.runs.run_config import settle
 
     config = settle(shared_flags.load_config(arguments), trust_code=arguments.trust_code)
     if arguments.topology not in (None, "local"):
         jax.config.update("jax_platforms", "cpu")  # Only the compiler is wanted, not a search for real chips.
-    result = plan(config, arguments.topology)
+    with waiting("Compiling the step, to measure it"):
+        result = plan(config, arguments.topology)
     if arguments.json:
         print_json(result)
         return

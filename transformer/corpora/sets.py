@@ -16,6 +16,11 @@ class TextSet(NamedTuple):
     records: list[Record]
 
 
+def first_set(sets: Sequence[TextSet]) -> list[TextSet]:
+    """In each of its directions. It is the one that chooses the best checkpoint."""
+    return [one for one in sets if one.name == sets[0].name]
+
+
 def read_set(name: str, corpora: Sequence[Corpus], place: str) -> list[TextSet]:
     """One for each direction that has text. Every sentence is kept, exactly as written."""
     by_direction: dict[Languages, list[Record]] = {}

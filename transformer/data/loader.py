@@ -156,11 +156,16 @@ class _Plan:
         return rng.permutation(self.size), dealt
 
 
+def in_an_epoch(size: int, weight: float) -> int:
+    """How many examples a corpus gives."""
+    return max(round(size * weight), min(size, 1))
+
+
 def _places(corpora: Sequence[tuple[int, float]]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The place of each bin that has one of its own, and for each fractional weight, the bounds of those shared."""
     own, shared, start = [], [], 0
     for size, weight in corpora:
-        count = max(round(size * weight), min(size, 1))
+        count = in_an_epoch(size, weight)
         if size:
             repeats, rest = divmod(count, size)
             own.append(start + np.repeat(np.arange(size), repeats))

@@ -19,7 +19,7 @@ from transformer.console import log
 from transformer.corpora.directions import balanced_weights
 from transformer.corpora.languages import Languages
 from transformer.corpora.names import resolve_name
-from transformer.corpora.sets import TextSet
+from transformer.corpora.sets import TextSet, first_set
 from transformer.data.batch import RowLengths
 from transformer.data.cache import cached
 from transformer.data.loader import Loader, Variant
@@ -145,7 +145,7 @@ def _hashes(summaries: list[Any], variants: list[Variant], held_out: dict[str, l
     ]
     contents: dict[str, Any] = {"train": train}
     for split, sets in held_out.items():
-        records = (record for one in sets if one.name == sets[0].name for record in one.records)
+        records = (record for one in first_set(sets) for record in one.records)
         contents[split] = [(record[0], to_json(record)[1]) for record in records]
     return {split: hashlib.sha256(json.dumps(content).encode()).hexdigest() for split, content in contents.items()}
 

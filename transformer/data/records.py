@@ -11,6 +11,7 @@ import numpy as np
 from transformer.corpora.conversations import Conversation
 from transformer.corpora.languages import Languages, Record
 from transformer.corpora.preferences import Chosen
+from transformer.data.loader import in_an_epoch
 
 _FILE = "records.jsonl"
 
@@ -45,7 +46,7 @@ class Prompts:
         self._starts = np.concatenate([[0], *(n + 1 + np.flatnonzero(self._text[n : n + 2**24] == 10) for n in blocks)])
         self._languages, sizes, weights = zip(*corpora, strict=True)
         self._firsts, self._count, self._seed = np.cumsum([0, *sizes]), count, seed
-        self._shares = [max(round(size * weight), min(size, 1)) for size, weight in zip(sizes, weights, strict=True)]
+        self._shares = list(map(in_an_epoch, sizes, weights))
         self.per_epoch = sum(self._shares)
         self._order = functools.lru_cache(1)(self._shuffled)
 

@@ -1,6 +1,7 @@
 """One or more models that predict by the mean of their probabilities, as the compiled functions take them."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from transformer.sharding.mesh import local_mesh, splits_weights
 from transformer.sharding.rules import fitting_partition, shards
 
 _LEAST_THIN_D_MODEL = 256  # A narrower model's weights stay in the processor's cache, where layout does not matter.
+_MULTIPLIED = re.compile(r"(?<!router)\.kernel$|^embedding\.(table|untied\.output)$")
 
 
 class Ensemble(struct.PyTreeNode):
@@ -74,6 +76,17 @@ class Ensemble(struct.PyTreeNode):
 
     def in_dtype(self, setting: str) -> "Ensemble":
         return self.replace(dtype=compute_dtype(setting, self.mesh.devices.flat[0]))
+
+    def rounded(self) -> "Ensemble":
+        """For a search in bfloat16 on a CPU, where each step would otherwise read and round the float32 matrices."""
+
+        def of_member(graph: Graph, arrays: Arrays) -> Arrays:
+            names = [name for name in arrays if _MULTIPLIED.search(name)] if self.is_thin(graph.config) else []
+            return arrays | {name: arrays[name].astype(jnp.bfloat16) for name in names}
+
+        return (
+            self.replace(stored=tuple(map(of_member, self.graphs, self.stored))) if self.dtype == "bfloat16" else self
+        )
 
     def with_draft(self, draft: "Ensemble") -> "Ensemble":
         return self.replace(stored=self.stored + draft.stored, graphs=self.graphs + draft.graphs, has_draft=True)

@@ -53,6 +53,7 @@ def search(
     """Up to `count` hypotheses for each request, in the order given."""
     if not requests:
         return []
+    ensemble = ensemble.rounded()
     if not ensemble.has_encoder:
         requests = [request.as_a_prompt() for request in requests]
     banned = tokenizer.never_written + (() if config.strategy == "beam" else tokenizer.never_sampled)

@@ -90,15 +90,14 @@ def import_model(
 
     tensors = Tensors.in_files(repository.weight_files(), family.prefix)
     config = dataclasses.replace(config, model=settled_by(tensors, family, config.model, stated, theirs))
-    changes: Any = {}
     dtype, of_adapter = weights.published_dtype(family, config.model, tensors), dict[str, Any]()
     if adapter:
         its_tensors = Tensors.in_files([adapter.file(adapters.WEIGHTS)], prefix="")
         lora, of_adapter = adapters.our_adapter(family, config.model, adapter.json(adapters.CONFIG), its_tensors)
-        changes |= lora
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, **lora))
     where = repository.name if repository.revision else os.path.abspath(os.path.expanduser(repository.name))
     train = dataclasses.replace(config.train, frozen_dtype=dtype, base_model=where)  # type: ignore[arg-type]
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, **changes), train=train)
+    config = dataclasses.replace(config, train=train)
     wanted = ModelDef.of(config, tokenizer.size).abstract_parameters(
         data_parallel_mesh(jax.local_devices(backend="cpu")[:1])
     )

@@ -16,6 +16,7 @@ from typing import Any, Self
 import langcodes
 
 from transformer.config.schema import DataConfig
+from transformer.console import waiting
 from transformer.corpora.conversations import Conversation, Message
 from transformer.corpora.languages import find_label, lacking, language_code, script_of
 from transformer.errors import UserError
@@ -293,7 +294,8 @@ class _Library:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in self._files.items():
                 Path(folder, Path(name).name).write_bytes(content)
-            tokenizer = open_tokenizer(folder)
+            with waiting("Loading the tokenizer"):
+                tokenizer = open_tokenizer(folder)
         if hasattr(tokenizer, "src_lang"):  # M2M100's will not cut a target without one, though it makes no difference.
             tokenizer.tgt_lang = tokenizer.src_lang
         if tokenizer.is_fast and "<0x00>" in tokenizer.get_vocab():

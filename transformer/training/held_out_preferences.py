@@ -11,7 +11,7 @@ import numpy as np
 from transformer.console import log
 from transformer.corpora.corpus import nfc
 from transformer.corpora.preferences import Chosen
-from transformer.corpora.sets import TextSet
+from transformer.corpora.sets import TextSet, first_set
 from transformer.data.batch import Example, Examples
 from transformer.data.loader import Loader, Variant
 from transformer.data.splits import describe
@@ -28,7 +28,7 @@ class HeldOutPreferences:
 
     def __init__(self, step: TrainStep, sets: Sequence[TextSet], tokenizer: Tokenizer) -> None:
         config, dropped, kept, starts = step.config, Counts(), list[Example](), list[int]()
-        for _, languages, records in (one for one in sets if one.name == sets[0].name):
+        for _, languages, records in first_set(sets):
             directed = tokenizer.directed(config.data.towards(*languages))
             pairs = [
                 (nfc(source), nfc(one)) for source, *targets in records for one in targets if _is_whole(source, one)

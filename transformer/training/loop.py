@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from transformer import signals
 from transformer.config.metrics import is_better_low, key_of
 from transformer.config.schema import TrainConfig
-from transformer.console import log
+from transformer.console import log, waiting
 from transformer.errors import Diverged, Interrupted
 from transformer.runs.checkpoint_writer import CheckpointWriter
 from transformer.runs.checkpoints import Progress
@@ -75,7 +75,9 @@ class Loop:
         """Validates, logs and saves, as far as each is due."""
         config, metrics, validation = self.config, self._fetch(step, on_device), dict[str, float]()
         if self.validate and self._is_validated(step):
-            validation, examples = self.validate(state, self._is_due(step, config.eval_every * config.evals_per_bleu))
+            translates = self._is_due(step, config.eval_every * config.evals_per_bleu)
+            with waiting("Validating"):
+                validation, examples = self.validate(state, translates)
             self.reporter.show(step, examples)
         self._report(step, metrics, validation)
         score = validation.get(f"valid_{key_of(config.best_by)}")

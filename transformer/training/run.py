@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from transformer import storage
 from transformer.config.schema import Config
-from transformer.console import log
+from transformer.console import log, waiting
 from transformer.data.loader import prefetch
 from transformer.data.prepare import PreparedData
 from transformer.data.records import Prompts
@@ -105,14 +105,16 @@ class _Run:
 
     def fit(self) -> Progress:
         config, data, layout = self._config, self._data, self._step.state
-        progress, saved = self._checkpoints.resume(layout.items(layout.abstract)) or (Progress(), {})
+        with waiting("Preparing the model and reading any checkpoint"):
+            progress, saved = self._checkpoints.resume(layout.items(layout.abstract)) or (Progress(), {})
         if saved and is_finished(progress, config.train):
             log.info(f"{self._workdir} has already finished, at step {progress.step}.")
             self._record_start(progress)
             return progress
 
         is_new_child = config.train.init_from and not saved
-        inherited = parent_weights(config, data.tokenizer, self._step.mesh) if is_new_child else {}
+        with waiting(f"Loading {config.train.init_from}"):
+            inherited = parent_weights(config, data.tokenizer, self._step.mesh) if is_new_child else {}
         if not config.train.steps:
             self._record_start(progress)
             state = layout.initial(inherited)
@@ -128,7 +130,8 @@ class _Run:
         validate = Validator(self._step, data) if "valid" in data.held_out else None
         introduce(self._step, loader, progress.step)
         program = program_of(self._step)
-        state = self._first_state(saved, inherited)
+        with waiting("Preparing the weights and the optimizer"):
+            state = self._first_state(saved, inherited)
         inherited.clear()
         if config.model.plugins:
             require_no_leak(self._step.model_def.graph, state.parameters | state.buffers, config.row_lengths)

@@ -11,7 +11,7 @@ import numpy as np
 from transformer.config.metrics import REWARD
 from transformer.config.schema import Config, DecodeConfig
 from transformer.console import ignoring_lines, without_bars
-from transformer.corpora.sets import TextSet
+from transformer.corpora.sets import TextSet, first_set
 from transformer.data.batch import Batch, Example, Examples, RowLengths
 from transformer.data.packing import pack
 from transformer.data.records import Prompt
@@ -70,7 +70,7 @@ class WithSampling:
 
 def mean_reward(model: Translator, sets: Sequence[TextSet]) -> dict[str, float]:
     """Of one sample for each source of the first set, drawn with the same random numbers every time."""
-    prompts = [(one.languages, record) for one in sets if one.name == sets[0].name for record in one.records]
+    prompts = [(one.languages, record) for one in first_set(sets) for record in one.records]
     prompts = [(languages, record) for languages, record in prompts if record[0].strip()]
     return means_of(sample(model, prompts, 1, model.config.data.seed, 0))
 
