@@ -63,8 +63,9 @@ def alternate(contenders: Contenders, rounds: int, in_one_process: bool = False)
             pipe.send(name)
             turns[name].append(pipe.recv())
         print(*(f"{name}: {timed[-1][0]:,.1f}" for name, timed in turns.items()), sep="   ", file=sys.stderr)
+    for pipe in set(pipes.values()):
+        pipe.send(None)
     for process in processes:
-        process.kill()
         process.join()
     return {name: Turns([rate for rate, _ in timed], timed[-1][1]) for name, timed in turns.items()}
 

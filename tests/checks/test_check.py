@@ -8,6 +8,7 @@ import pytest
 from tests.support.commands import call, ended, job, refusal, spawn
 from tests.support.wrong_kernels import loss_that_rounds_its_terms_apart
 from transformer.checks import suite
+from transformer.inference.programs import forget_all
 from transformer.kernels import attention, dropout, loss, r_drop
 from transformer.model import kv_cache
 from transformer.training.state import StateLayout
@@ -27,7 +28,7 @@ def only(monkeypatch):
 
     yield run
     signal.signal(signal.SIGTERM, handler)
-    jax.clear_caches()
+    forget_all()
 
 
 def failed(result):
@@ -79,7 +80,7 @@ def test_a_resume_that_forgets_the_optimizer_and_a_cache_that_forgets_its_keys_f
 
     monkeypatch.setattr(StateLayout, "filled_from", forgetful)
     monkeypatch.setattr(kv_cache, "_write_row", lambda keys, values, slots, k, v: (keys, values))
-    jax.clear_caches()
+    forget_all()
     details = failed(only(["resume", "cached decoding"], "--json"))
     assert [detail.split()[0] for detail in details.values()] == ["error", "error"]
 

@@ -12,7 +12,7 @@ from scipy import special, stats
 from tests.support.configs import tiny
 from tests.support.models import EOS, VARIANTS, ensemble_of, examples_of, log_probabilities, one_a_row, random_model
 from transformer.console import warn_once
-from transformer.inference import engine, scoring
+from transformer.inference import engine, programs, scoring
 from transformer.inference.requests import Request, Shape
 from transformer.inference.scheduler import search
 
@@ -123,9 +123,9 @@ def test_one_program_serves_every_alpha_temperature_and_top_p():
         ({"strategy": "sample"}, {"strategy": "sample", "temperature": 0.5, "top_p": 0.7}),
     ]:
         case.search(**first)
-        programs = engine.start.compiled.cache_info().misses, engine.advance.compiled.cache_info().misses
+        before = programs.compiled.cache_info().misses
         case.search(**second)
-        assert (engine.start.compiled.cache_info().misses, engine.advance.compiled.cache_info().misses) == programs
+        assert programs.compiled.cache_info().misses == before
 
 
 @pytest.mark.parametrize(

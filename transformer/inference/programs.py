@@ -40,14 +40,14 @@ class Program:
     """As `jax.jit`, for a function of an ensemble and other arrays. Its keyword arguments are static."""
 
     def __init__(self, purpose: str, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> None:
-        self._purpose, self._function, self._donated = purpose, function, donated
-        self.compiled = functools.lru_cache(64)(self._compile)
+        self.purpose, self._function, self._donated = purpose, function, donated
 
     def __call__(self, *arguments: Any, **static: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         with _compiling:
-            compiled = self.compiled(tree, tuple(map(_abstract, leaves)), **static)
-        return compiled(*arguments)
+            executable = compiled(self, tree, tuple(map(_abstract, leaves)), precision, **static)
+        return executable(*arguments)
 
     def lower(self, ensemble: Ensemble, *arguments: Any, **static: Any) -> jax.stages.Lowered:
         """With split weights, the model's constraints on its activations apply."""
@@ -61,10 +61,6 @@ class Program:
         function = _traced_once(on_its_mesh, file, ensemble, *arguments) if file else on_its_mesh
         function.__name__ = self._function.__name__
         return jax.jit(function, donate_argnums=self._donated).lower(ensemble, *arguments)
-
-    def _compile(self, tree: Any, leaves: tuple[Any, ...], **static: Any) -> jax.stages.Compiled:
-        with waiting(f"Compiling {self._purpose}"):
-            return self.lower(*tree.unflatten(leaves), **static).compile()
 
     def _trace_file(self, ensemble: Ensemble, arguments: Any, static: Any) -> Path | None:
         """A researcher's code may have changed, and a trace for several devices belongs to their layout."""
@@ -82,6 +78,18 @@ class Program:
 
 def program(purpose: str, donated: tuple[int, ...] = ()) -> Callable[[Callable[..., Any]], Program]:
     return lambda function: Program(purpose, function, donated)
+
+
+@functools.lru_cache(256)
+def compiled(program: Program, tree: Any, leaves: Any, precision: str | None, **static: Any) -> jax.stages.Compiled:
+    with waiting(f"Compiling {program.purpose}"):
+        return program.lower(*tree.unflatten(leaves), **static).compile()
+
+
+def forget_all() -> None:
+    """With JAX's own programs."""
+    compiled.cache_clear()
+    jax.clear_caches()
 
 
 def _options_of(argument: Any) -> Any:

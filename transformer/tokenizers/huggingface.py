@@ -295,7 +295,7 @@ class _Library:
             for name, content in self._files.items():
                 Path(folder, Path(name).name).write_bytes(content)
             with waiting("Loading the tokenizer"):
-                tokenizer = open_tokenizer(folder)
+                tokenizer = open_tokenizer(folder, str(json.loads(self._files[_SETTINGS]).get("tokenizer_class")))
         if hasattr(tokenizer, "src_lang"):  # M2M100's will not cut a target without one, though it makes no difference.
             tokenizer.tgt_lang = tokenizer.src_lang
         if tokenizer.is_fast and "<0x00>" in tokenizer.get_vocab():
@@ -399,8 +399,11 @@ def import_transformers() -> Any:
     return importlib.import_module("transformers")
 
 
-def open_tokenizer(folder: str) -> Any:
-    return import_transformers().AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+def open_tokenizer(folder: str, kind: str = "") -> Any:
+    """`kind` is the class that saved it. AutoTokenizer finds one, but imports PyTorch too, if that is installed."""
+    transformers = import_transformers()
+    known = kind.endswith(("Tokenizer", "TokenizersBackend")) and getattr(transformers, kind, None)
+    return (known or transformers.AutoTokenizer).from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
 def _is_not_about_pytorch(record: logging.LogRecord) -> bool:

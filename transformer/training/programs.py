@@ -10,6 +10,7 @@ import jax
 
 from transformer.config.schema import Config
 from transformer.console import log
+from transformer.inference.programs import forget_all
 from transformer.sharding.mesh import make_mesh
 from transformer.training import flops, memory
 from transformer.training.hyperparameters import without_hyperparameters
@@ -48,7 +49,7 @@ def program_of(step: TrainStep) -> Program:
         return last.program
     if last.program:  # The new program needs the memory.
         last.program = None
-        jax.clear_caches()
+        forget_all()
         gc.collect()
     log.info("Compiling.")
     last.program, last.shape = Program(memory.compile_if_it_fits(step), flops.step_flops(step)), shape
