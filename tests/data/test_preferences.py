@@ -139,6 +139,8 @@ def test_no_part_of_a_record_is_lost_or_turned(tmp_path):
     [
         ("a.txt", "A dog, too.\n", False),
         ("a.csv", 'Prompt\r\n"A dog, too."\r\n', False),
+        ("a.csv", 'id,prompt\n7,"A dog, too."\n', False),
+        ("a.tsv", "prompt\ttopic\nA dog, too.\tanimals\n", False),
         ("a.jsonl", '{"prompt": "A dog, too.", "text": "other"}', False),
         ("a.jsonl", '{"source": "A dog, too."}', False),
         ("a.jsonl", json.dumps({"prompt": turns("A dog, too.")}), False),
@@ -150,3 +152,8 @@ def test_prompts_are_found_in_any_form(name, content, has_targets, tmp_path):
     (corpus,) = open_prompts(name, Languages("en", "de"), str(tmp_path))
     assert [source for source, _ in corpus] == ["A dog, too."]
     assert has_only_prompts(name, Languages("en", "de"), str(tmp_path), ("", "")) != has_targets
+
+
+def test_a_table_of_only_two_outputs_is_not_taken_for_pairs(tmp_path):
+    (tmp_path / "a.csv").write_text("chosen,rejected\nA dog runs.,A dog sits.\n")
+    assert "It has: chosen, rejected" in refusal("corpus", f"--data={tmp_path / 'a.csv'}")

@@ -122,7 +122,7 @@ class _Job:
         if not self.ensemble.is_on_one_cpu:
             return self.config.batch_size
         least = round_up(-(-_FULL_SPEED_ON_A_CPU // (self.options.beam_size + self.options.draft_tokens)), least=1)
-        return round_up(max(len(self.requests) // (2 * _LONG_JOB), 1), least)
+        return round_up(max(len(self.requests) // (2 * _LONG_JOB), 1), min(least, _FULL_SPEED_ON_A_CPU // 2))
 
 
 class _Scheduler:
@@ -187,7 +187,9 @@ class _Scheduler:
         inputs = lay_out(requests, rows, job.length, job.config, job.options.processors, least)
         inputs, seed = self._ensemble.split_rows(inputs), np.uint32(job.config.seed)
         started = engine.start(self._ensemble, inputs, job.shared, seed, options=job.options, use_cache=job.use_cache)
-        return self._resized(started, range(len(requests)), shape)
+        read = Shape(rows, inputs.source.tokens.shape[1] if inputs.source else 0, started.caches[0].slots)
+        fits = read == shape and self._ensemble.row_shards == 1
+        return started if fits else self._resized(started, range(len(requests)), shape)
 
     def _resized(self, state: DecodeState, kept: Sequence[int] | np.ndarray, shape: Shape) -> DecodeState:
         """The rows that are kept are dealt out among the devices."""

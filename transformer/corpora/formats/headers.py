@@ -40,8 +40,9 @@ def names_in(rows: list[Row]) -> list[str]:
 
 def is_header(names: list[str], languages: Languages) -> bool:
     """Whether a row without both of our columns is a header all the same."""
-    wanted = [name for name in (*languages, *ROLES["source"], *ROLES["target"]) if name]
+    wanted = [name for name in (*languages, *ROLES["source"], *ROLES["target"], "prompt") if name]
     is_partly_ours = any(means(name, want) for name in names for want in wanted) and " " not in "".join(names)
+    is_partly_ours = is_partly_ours or {"chosen", "rejected"} <= {name.lower() for name in names}
     codes = [name for name in names if (len(name) > 3 or not name.istitle()) and is_language(name)]
     # As in "English sentence" and "German (DE)".
     words = [re.findall(r"\w{4,}", name) for name in names]
