@@ -40,16 +40,38 @@ def is_interactive() -> bool:
 PATIENCE_SECONDS = 2.0
 
 
+class _Wait:
+    def __init__(self, purpose: str) -> None:
+        self.purpose, self.is_said, self.timer = purpose, False, threading.Timer(0, self._say)
+
+    def begin(self) -> None:
+        self.timer.cancel()
+        self.timer, self.is_said = threading.Timer(PATIENCE_SECONDS, self._say), False
+        self.timer.daemon = True
+        self.timer.start()
+
+    def _say(self) -> None:
+        if self in _waits[-1:]:
+            self.is_said = True
+            log.info(f"{self.purpose}.")
+
+
+_waits: list[_Wait] = []
+
+
 @contextlib.contextmanager
 def waiting(purpose: str) -> Iterator[None]:
-    """Says what the wait is for, once it has become long."""
-    timer = threading.Timer(PATIENCE_SECONDS, log.info, [f"{purpose}."])
-    timer.daemon = True
-    timer.start()
+    """Says what the wait is for, once it has become long. One within another speaks for both while it lasts."""
+    _waits.append(wait := _Wait(purpose))
+    wait.begin()
     try:
         yield
     finally:
-        timer.cancel()
+        wait.timer.cancel()
+        _waits.remove(wait)
+        for outer in _waits[-1:]:
+            if wait.is_said or not (outer.is_said or outer.timer.is_alive()):
+                outer.begin()
 
 
 def progress_bar(description: str, items: Iterable[Any] | None = None, is_logged: bool = True, **options: Any) -> tqdm:

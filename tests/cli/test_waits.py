@@ -17,7 +17,12 @@ def test_only_a_long_wait_is_named_and_a_bar_is_named_in_a_log(monkeypatch):
     with console.waiting("Compiling"):
         assert heard.acquire(timeout=60)
     assert [heard.acquire(timeout=60) for _ in console.progress_bar("Tokenising", [1])] == [True]
-    assert said == ["Compiling.", "Tokenising."]
+    with console.waiting("Decoding"):
+        assert heard.acquire(timeout=60)
+        with console.waiting("Compiling"):
+            assert heard.acquire(timeout=60)
+        assert heard.acquire(timeout=60)
+    assert said == ["Compiling.", "Tokenising.", "Decoding.", "Compiling.", "Decoding."]
 
 
 @pytest.mark.slow
@@ -35,5 +40,5 @@ def test_a_second_command_reads_the_traces_of_the_first_but_not_for_another_sear
     assert traces_after(alpha=2) == first
     assert len(traces_after(no_repeat_ngram=1)) == 4
     for file in first:
-        file.write_bytes(file.read_bytes()[:100])
+        file.write_bytes(file.read_bytes()[:2000] + bytes(4000) + file.read_bytes()[6000:])
     assert len(traces_after()) == 4

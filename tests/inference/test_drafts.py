@@ -83,7 +83,7 @@ def test_a_workdir_is_a_draft(trained):
 def test_a_draft_that_cannot_serve_is_refused(trained, decoder_only, language_model, tmp_path):
     (tmp_path / "text").write_text("a dog\n")
     command = "translate", f"--workdir={trained}", f"--input={tmp_path / 'text'}"
-    assert "beam_size is 4. Set it to 1" in refusal(*command, "--draft=ngram")
+    assert "beam_size is 4. Add --beam_size=1" in refusal(*command, "--draft=ngram")
     assert "without a draft" in refusal(*command, "--draft_tokens=3")
     assert "must be ngram or a run's workdir" in refusal(*command, "--beam_size=1", "--draft=ngrams")
     assert "another vocabulary" in refusal(*command, "--beam_size=1", f"--draft={language_model}")

@@ -151,6 +151,14 @@ def test_sharing_rows_and_running_out_of_cache_change_no_result(settings, monkey
     assert {slots for _, slots in shapes} >= {8, 16}
 
 
+@pytest.mark.slow
+def test_a_long_job_whose_outputs_outgrow_the_cache_loses_no_waiting_prompt():
+    requests = [Request([2] * (6 if line else 60), EOS, [], 40, line, shortest=40) for line in range(300)]
+    config = dataclasses.replace(tiny().decode, beam_size=1)
+    found = search(Case("decoder-only").ensemble, VOCABULARY, requests, config, (), 1, lambda done: None)
+    assert len({tuple(best.tokens) for (best,) in found[1:]}) == 1
+
+
 @pytest.mark.parametrize("name", ["paper", pytest.param("prefix-attention", marks=pytest.mark.slow)])
 def test_a_causal_layer_that_the_cache_cannot_serve_is_searched_exactly(name, capsys):
     warn_once.cache_clear()

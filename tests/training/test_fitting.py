@@ -42,8 +42,9 @@ def test_max_length_stays_within_the_model_and_as_it_is_given(tmp_path):
     [
         (23, 15, {}, (96, 64)),
         (7, 63, {}, (64, 128)),
+        (23, 15, {"train__batch_tokens": 128}, (64, 64)),
         (15, 15, {}, (64, 64)),
-        (23, 15, {"train__batch_tokens": 80}, (80, 64)),
+        (23, 15, {"train__batch_tokens": 640}, (80, 64)),
         (23, 15, {"data__row_length": 64}, (64, 64)),
     ],
 )

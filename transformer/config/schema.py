@@ -504,7 +504,8 @@ class DecodeConfig:
     def __post_init__(self) -> None:
         if self.draft and self.strategy == "beam" and self.beam_size > 1:
             raise UserError(
-                f"decode.draft speeds up greedy decoding and sampling, but beam_size is {self.beam_size}. Set it to 1."
+                f"A draft speeds up greedy decoding and sampling, but decode.beam_size is {self.beam_size}. "
+                "Add --beam_size=1, or in a config decode.beam_size=1."
             )
 
     @property

@@ -101,19 +101,26 @@ def _abstract(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def _traced_once(function: Callable[..., Any], file: Path, *arguments: Any) -> Callable[..., Any]:
-    try:
-        trace, results = pickle.loads(file.read_bytes())
-    except (OSError, EOFError, pickle.UnpicklingError):
+    if (content := _read_whole(file)) is None:
         (leaves, tree), found = jax.tree.flatten(arguments), []
 
         def of_leaves(*leaves: Any) -> list[Any]:
             found[:] = jax.tree.flatten(function(*tree.unflatten(leaves)))
             return found[0]
 
-        trace, results = jax.export.export(jax.jit(of_leaves))(*leaves).serialize(), found[1]
+        content = pickle.dumps((jax.export.export(jax.jit(of_leaves))(*leaves).serialize(), found[1]))
         with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
-            storage.write_whole(file, pickle.dumps((trace, results)))
+            storage.write_whole(file, hashlib.sha256(content).digest() + content)
             for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MOST_TRACES]:
                 old.unlink()
+    trace, results = pickle.loads(content)
     exported = jax.export.deserialize(trace)
     return lambda *arguments: results.unflatten(exported.call(*jax.tree.leaves(arguments)))
+
+
+def _read_whole(file: Path) -> bytes | None:
+    """What follows its checksum, unless it is absent or damaged."""
+    with contextlib.suppress(OSError):
+        if (saved := file.read_bytes())[:32] == hashlib.sha256(saved[32:]).digest():
+            return saved[32:]
+    return None

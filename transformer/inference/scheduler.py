@@ -173,7 +173,7 @@ class _Scheduler:
     def _to_wait(self, shape: Shape) -> Shape:
         """A sentence that waits has written only its prefix. On a CPU few wait, since they are read a few at a time."""
         slots = min(shape.slots, self._job.prompt_width)
-        fitting = max(_TOKENS_READ_ON_A_CPU // max(shape.width, slots, 1), 8)
+        fitting = max(_TOKENS_READ_ON_A_CPU // max(shape.width, self._job.prompt_width, 1), 8)
         return Shape(min(shape.rows, fitting) if self._ensemble.is_on_one_cpu else shape.rows, shape.width, slots)
 
     def _newcomers(self, shape: Shape) -> DecodeState:

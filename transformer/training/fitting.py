@@ -27,6 +27,7 @@ from transformer.training.programs import flops_of_a_step
 _KEPT_SHARE = 0.99
 _SINGLE_SENTENCES = 0.75  # A model that has seen this share of them, or more, tends to stop after one.
 _MOST = 16384
+_LEAST_ROWS = 8  # With fewer, rounding a batch down to whole rows would lose much of it.
 
 
 def fitted(asked: ConfigDict, workdir: Workdir | None = None, trust_code: bool = False) -> Config:
@@ -116,11 +117,12 @@ def _can_fit_rows(asked: ConfigDict, config: Config) -> bool:
 
 
 def _row_ratio(lengths: np.ndarray, most: int, config: Config) -> float:
-    """The longer side's rows grow, up to twice `most`, so that both sides fill. Fused attention needs 128s."""
-    sources, targets = lengths.sum(axis=0).tolist()
-    unit, room = 8 if most % 128 else 128, config.train.batch_tokens // config.train.microbatches
+    """The longer side's rows grow, up to twice `most`, so that both sides fill."""
+    (sources, targets), train = lengths.sum(axis=0).tolist(), config.train
+    unit = 8 if most % 128 else 128 if most < 2048 else most  # What the fused attention kernels need.
+    room = min(train.batch_tokens // max(train.microbatches, _LEAST_ROWS), 2 * most, _MOST)
     wanted = round(most * max(sources, targets) / max(min(sources, targets), 1) / unit) * unit
-    longer = max(min(wanted, 2 * most, room - room % unit, _MOST), most)
+    longer = max(min(wanted, room - room % unit), most)
     return longer / most if targets > sources else most / longer
 
 
