@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from jax.sharding import Mesh
 
@@ -65,9 +66,10 @@ def load(
         if plugins := list(config.model.plugins.values()):
             code.require_trust(run, plugins, trust_code, chosen_steps(checkpoints.saved(), which, 1, checkpoints)[-1])
         dtype = compute_dtype(config.decode.dtype, devices.devices.flat[0])
-        weights = load_weights(
-            checkpoints, which, count, model_def := ModelDef.of(config, tokenizer.size, dtype=dtype), devices
-        )
+        model_def = ModelDef.of(config, tokenizer.size, dtype=dtype)
+        with ThreadPoolExecutor(1) as meanwhile:  # A published tokenizer takes as long to open as small weights do.
+            meanwhile.submit(tokenizers[0].encode, "")
+            weights = load_weights(checkpoints, which, count, model_def, devices)
         members.append(_merged(model_def, in_float32(weights) if dtype == "float32" else weights))
     ensemble = Ensemble.of(members, min(config.data.max_length for config in configs), devices)
     origin = Origin(workdirs[0], trust_code, choices[0])

@@ -150,7 +150,7 @@ class _Scheduler:
                 return_freed_memory()
             if self._queue and not held.is_alive.any():
                 waiting = self._newcomers(self._to_wait(shape))
-            elif shape != old:
+            elif self._to_wait(shape) != self._to_wait(old):
                 waiting = self._resized(waiting, np.flatnonzero(held.is_alive), self._to_wait(shape))
 
     def _next_shape(self, running: Outcome, held: Outcome) -> Shape:
