@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.data.batch import Batch
@@ -21,7 +22,8 @@ ByToken = Float[Array, "batch length"]
 def log_probabilities(model: Transformer, batch: Batch, temperature: float = 1.0) -> ByToken:
     """Of each label, times its weight, so that padding and a prompt have 0."""
     hidden, head = model.head.transformed(model(batch.source, batch.target))
-    return _of_labels(hidden, head.at_temperature(temperature), batch.labels, batch.weights != 0) * batch.weights
+    labels, is_wanted = jnp.asarray(batch.labels), jnp.not_equal(batch.weights, 0)
+    return _of_labels(hidden, head.at_temperature(temperature), labels, is_wanted) * batch.weights
 
 
 def sum_by_example(values: ByToken, batch: Batch) -> Float[Array, "batch examples"]:
