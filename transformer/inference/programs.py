@@ -102,7 +102,8 @@ def _abstract(array: Any) -> jax.ShapeDtypeStruct:
 
 def _traced_once(function: Callable[..., Any], file: Path, *arguments: Any) -> Callable[..., Any]:
     if (content := _read_whole(file)) is None:
-        (leaves, tree), found = jax.tree.flatten(arguments), []
+        tree: Any = jax.tree.structure(arguments)
+        leaves, found = jax.tree.leaves(arguments), list[Any]()
 
         def of_leaves(*leaves: Any) -> list[Any]:
             found[:] = jax.tree.flatten(function(*tree.unflatten(leaves)))
