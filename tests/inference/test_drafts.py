@@ -59,7 +59,7 @@ def test_a_right_draft_saves_steps(draft):
     drafted = model if draft == "ngram" else model.with_draft(model)
     (plain, turns), (quick, fewer) = decoded(model, settings, 120), decoded(drafted, settings | {"draft": draft}, 120)
     assert quick == plain
-    assert fewer < turns if draft == "ngram" else 4 * fewer <= turns
+    assert fewer < turns if draft == "ngram" else 2 * fewer <= turns  # A turn also ends when the cache is full.
 
 
 def test_the_ngram_draft_is_what_a_plain_search_of_the_text_finds():
