@@ -108,9 +108,9 @@ class Ensemble(struct.PyTreeNode):
         )
 
     def split_rows(self, arrays: Any) -> Any:
-        """And the heads of a KV cache."""
+        """And the heads of a KV cache. A program takes NumPy's arrays to one device far sooner than `device_put`."""
         if self.mesh.size == 1:
-            return jax.device_put(arrays, NamedSharding(self.mesh, PartitionSpec()))
+            return arrays
 
         def placed(one: Any) -> Any:
             axes = ("batch", "heads") if isinstance(one, LayerCache) else ("batch",)

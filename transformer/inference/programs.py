@@ -42,12 +42,14 @@ class Program:
     def __init__(self, purpose: str, function: Callable[..., Any], donated: tuple[int, ...] = ()) -> None:
         self.purpose, self._function, self._donated = purpose, function, donated
 
-    def __call__(self, *arguments: Any, **static: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arguments)
+    def __call__(self, ensemble: Ensemble, *arguments: Any, **static: Any) -> Any:
+        leaves, tree = jax.tree.flatten((ensemble, *arguments))
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        only = ensemble.mesh.size == 1 and leaves[0].sharding  # Then NumPy's arrays share a program with JAX's.
+        kinds = tuple((one.shape, one.dtype, only or getattr(one, "sharding", None)) for one in leaves)
         with _compiling:
-            executable = compiled(self, tree, tuple(map(_abstract, leaves)), precision, **static)
-        return executable(*arguments)
+            executable = compiled(self, tree, kinds, precision, **static)
+        return executable(ensemble, *arguments)
 
     def lower(self, ensemble: Ensemble, *arguments: Any, **static: Any) -> jax.stages.Lowered:
         """With split weights, the model's constraints on its activations apply."""
@@ -81,7 +83,8 @@ def program(purpose: str, donated: tuple[int, ...] = ()) -> Callable[[Callable[.
 
 
 @functools.lru_cache(256)
-def compiled(program: Program, tree: Any, leaves: Any, precision: str | None, **static: Any) -> jax.stages.Compiled:
+def compiled(program: Program, tree: Any, kinds: Any, precision: str | None, **static: Any) -> jax.stages.Compiled:
+    leaves = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype, sharding in kinds]
     with waiting(f"Compiling {program.purpose}"):
         return program.lower(*tree.unflatten(leaves), **static).compile()
 
@@ -94,10 +97,6 @@ def forget_all() -> None:
 
 def _options_of(argument: Any) -> Any:
     return getattr(getattr(argument, "search", None), "options", None)
-
-
-def _abstract(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=getattr(array, "sharding", None))
 
 
 def _traced_once(function: Callable[..., Any], file: Path, *arguments: Any) -> Callable[..., Any]:

@@ -21,7 +21,6 @@ from transformer.inference.engine import DecodeState, Outcome
 from transformer.inference.ensemble import Ensemble, round_up, round_up_finely
 from transformer.inference.requests import Request, Shape, lay_out, prompt_width, with_shared_start
 from transformer.model.behaviour import CACHE_ADVICE, cache_serves
-from transformer.sharding.runtime import return_freed_memory
 from transformer.tokenizers.protocol import Tokenizer
 
 T = TypeVar("T")
@@ -32,7 +31,7 @@ _TAIL = 4  # A decode state that is this many times too large shrinks by as much
 _IDLE_BEAMS = 256  # once so many beams have been idle for a turn on the device.
 _SHORT_INPUT = 64  # Tokens. In a short job, all inputs up to this length are padded alike.
 _FULL_SPEED_ON_A_CPU = 32  # Beams. With more, a step's time grows in proportion.
-_TOKENS_READ_ON_A_CPU = 512  # At once. More would be no quicker, and would all be padded to the longest sentence.
+_TOKENS_READ_ON_A_CPU = 1024  # At once. More would be no quicker, and would all be padded to the longest sentence.
 
 
 class Found(NamedTuple):
@@ -144,16 +143,15 @@ class _Scheduler:
             state, waiting, outcomes = engine.advance(self._ensemble, state, waiting, np.bool_(len(self._queue)))
             running, held = jax.device_get(outcomes)
             yield self._finished(running) | self._finished(held)
-            old, shape = shape, self._next_shape(running, held)
+            old, shape = shape, self._next_shape(shape, running, held)
             if shape != old:
                 state = self._resized(state, np.flatnonzero(running.is_alive), shape)
-                return_freed_memory()
             if self._queue and not held.is_alive.any():
                 waiting = self._newcomers(self._to_wait(shape))
             elif self._to_wait(shape) != self._to_wait(old):
                 waiting = self._resized(waiting, np.flatnonzero(held.is_alive), self._to_wait(shape))
 
-    def _next_shape(self, running: Outcome, held: Outcome) -> Shape:
+    def _next_shape(self, shape: Shape, running: Outcome, held: Outcome) -> Shape:
         job, rows = self._job, self._usual.rows
         if job.is_long and len(self._begun) + len(self._queue) > 2 * rows:
             narrower = job.shape_for([*self._begun.values(), *(one for _, one in itertools.islice(self._queue, 1))])
@@ -162,13 +160,14 @@ class _Scheduler:
             self._idle_beams += (rows - len(self._begun)) * job.options.beam_size
             if self._idle_beams >= _IDLE_BEAMS:
                 self._usual, self._idle_beams = self._usual._replace(rows=job.whole_rows(rows // _TAIL)), 0
-        needed = int(running.slots_needed.max())
-        if needed <= self._usual.slots:
-            return self._usual
-        grown = self._usual._replace(slots=round_up_finely(needed, least=16))
+        usual, needed = self._usual, int(running.slots_needed.max())
+        slots = usual.slots if needed <= usual.slots else round_up_finely(5 * needed // 4, least=16)
         if not job.is_long:
-            self._usual = grown = grown._replace(slots=max(grown.slots, 2 * self._usual.slots))
-        return grown
+            self._usual = usual._replace(slots=max(slots, 2 * usual.slots)) if slots > usual.slots else usual
+            return self._usual
+        # A change copies the whole cache, which costs as much as fifty steps over slots that are not needed.
+        will_do = shape._replace(slots=usual.slots) == usual and needed <= shape.slots <= 2 * slots
+        return shape if will_do else usual._replace(slots=slots)
 
     def _to_wait(self, shape: Shape) -> Shape:
         """A sentence that waits has written only its prefix. On a CPU few wait, since they are read a few at a time."""
