@@ -28,8 +28,8 @@ def step(ensemble: Ensemble, search: Search, caches: list[Context]) -> tuple[Sea
 def _with_a_draft(ensemble: Ensemble, search: Search, caches: list[Cached]) -> tuple[Search, list[Context]]:
     models, of_the_draft = ensemble.models(), []
     if ensemble.has_draft:
-        drafts, cache = _drafted(ensemble, models.pop(), search, caches[-1])
-        caches, of_the_draft = caches[:-1], [cache]
+        drafts, cache = _drafted(ensemble, search, caches[-1])
+        models, caches, of_the_draft = models[:-1], caches[:-1], [cache]
     else:
         drafts = _looked_up(search, caches[0])
     tokens = jnp.concatenate([search.last, drafts], axis=1)
@@ -38,13 +38,11 @@ def _with_a_draft(ensemble: Ensemble, search: Search, caches: list[Cached]) -> t
     return search, [cache.before(search.positions) for cache in [*(cache for _, cache in read), *of_the_draft]]
 
 
-def _drafted(
-    ensemble: Ensemble, model: Transformer, search: Search, cache: Cached
-) -> tuple[Int[Array, "batch count"], Cached]:
+def _drafted(ensemble: Ensemble, search: Search, cache: Cached) -> tuple[Int[Array, "batch count"], Cached]:
     """The smaller model carries the same search on. It reads its last token too, in case all of them are right."""
 
     def draft(carry: tuple[Search, Cached], _: None) -> tuple[Any, Array]:
-        search, cache = carry
+        (search, cache), model = carry, ensemble.models()[-1]  # A module that sows must belong to this trace.
         output, cache = cache.step(model, search.last, search.parents, search.positions)
         search = search.advance(_logits(ensemble, [model], [output]))
         return (search, cache), search.last[:, 0]
