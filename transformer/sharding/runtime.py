@@ -8,7 +8,7 @@ import platform
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _COMPILED = "~/.cache/transformer/compiled"
 _COMPILED_BYTES = 2 * 2**30
 
@@ -45,11 +45,17 @@ def reuse_freed_memory() -> None:
     """
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
     if platform.libc_ver()[0] == "glibc" and (os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator):
-        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1)):
+        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def map_large_blocks_afresh() -> None:
+    """As glibc does by default. Its heap fragments, so that reusing a block may hold the pages of four."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_MAX, 2**16)
+
+
 def return_freed_memory() -> None:
-    """After compiling, or a change of shapes, which leave much free memory in pieces that the next step cannot use."""
+    """Compiling leaves much of it, in pieces that a step cannot use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -9,12 +9,13 @@ import jax
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.sharding.devices import memory_bytes
-from transformer.sharding.runtime import return_freed_memory
+from transformer.sharding.runtime import map_large_blocks_afresh, return_freed_memory
 from transformer.training import estimates
 from transformer.training.step import TrainStep
 
 # Past this many times the memory, the estimate is answer enough, and XLA may abort on arrays so large.
 _HOPELESS = 4
+_ROOM_TO_REUSE = 5  # A CPU keeps a step's memory for the next only if it has this many times as much.
 
 
 class Fit(NamedTuple):
@@ -48,6 +49,8 @@ def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:
             f"A training step needs about {needed / 1e9:,.1f} GB on each device, which has {available / 1e9:.1f} GB. "
             + _advice_here(step.config)
         )
+    if _ROOM_TO_REUSE * needed > available:
+        map_large_blocks_afresh()
     return_freed_memory()
     return compiled
 
