@@ -1,4 +1,4 @@
-"""Contenders that answer prompts greedily with a chat model, in float32. Their work is the tokens that they write."""
+"""Contenders that answer prompts greedily with a chat model. Their work is the tokens that they write."""
 
 import os
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ def to_repeat(sentences: list[str]) -> str:
     return f"Repeat this paragraph exactly, and correct any spelling mistakes:\n\n{' '.join(sentences[1:6])}"
 
 
-def ours(workdir: str, prompts: list[str], draft: str = "") -> Iterator[float]:
+def ours(workdir: str, prompts: list[str], draft: str = "", dtype: str = "float32") -> Iterator[float]:
     import transformer
 
     transformer.tune_process()
-    model, options = transformer.load(workdir), {"dtype": "float32", "beam_size": 1, "draft": draft}
+    model, options = transformer.load(workdir), {"dtype": dtype, "beam_size": 1, "draft": draft}
     while True:
         replies = model.generate(prompts, chat=True, max_tokens=MOST_TOKENS, **options)
         yield sum(len(model.tokenizer.encode(reply)) for reply in replies)
@@ -43,7 +43,7 @@ def transformers(folder: str, prompts: list[str], batch: int) -> Iterator[float]
         yield sum(map(len, map(tokenizer.tokenize, replies)))
 
 
-def ctranslate2(folder: str, tokenizer_folder: str, prompts: list[str]) -> Iterator[float]:
+def ctranslate2(folder: str, tokenizer_folder: str, prompts: list[str], batch: int) -> Iterator[float]:
     """With a worker for each core."""
     import ctranslate2
     from transformers import AutoTokenizer
@@ -54,7 +54,7 @@ def ctranslate2(folder: str, tokenizer_folder: str, prompts: list[str]) -> Itera
     options = {"max_length": MOST_TOKENS, "include_prompt_in_result": False, "end_token": tokenizer.eos_token}
     while True:
         pieces = list(map(tokenizer.convert_ids_to_tokens, _ids(tokenizer, prompts)))
-        results = model.generate_batch(pieces, max_batch_size=64 if on_gpu else 16, **options)
+        results = model.generate_batch(pieces, max_batch_size=batch, **options)
         replies = tokenizer.batch_decode([one.sequences_ids[0] for one in results], skip_special_tokens=True)
         yield sum(map(len, map(tokenizer.tokenize, replies)))
 

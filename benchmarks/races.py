@@ -1,5 +1,6 @@
 """What speed.py measures. A peer that has several settings runs with each, and its quickest counts."""
 
+import compileall
 import dataclasses
 import functools
 import json
@@ -96,6 +97,7 @@ class Materials:
 
 def whole_processes(materials: Materials, ours: list[str], theirs: list[str]) -> Iterator[tuple[float, float, float]]:
     """Each round's seconds with empty caches, with full ones, and for the peer. SCRATCH names a new folder."""
+    compileall.compile_dir(Path(transformer.__file__).parent, quiet=1)  # As pip has done for the peer.
     for _ in range(materials.rounds):
         with tempfile.TemporaryDirectory() as home:
             environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_COMPILATION")}
@@ -134,13 +136,10 @@ def beam(materials: Materials, name: str) -> list[Result]:
 def prompts(materials: Materials) -> list[Result]:
     asked, run = prompting.of_mixed_lengths(materials.sentences(1)), materials.run("smollm")
     theirs, converted = (materials.exported("smollm", to) for to in ("huggingface", "ctranslate2"))
-    contenders = {
-        "ours": functools.partial(prompting.ours, run, asked),
-        "Transformers": functools.partial(
-            prompting.transformers, theirs, asked, 16 if materials.platform != "gpu" else 64
-        ),
-        "CTranslate2": functools.partial(prompting.ctranslate2, converted, theirs, asked),
-    }
+    contenders = {"ours": functools.partial(prompting.ours, run, asked)}
+    for batch in (64,) if materials.platform == "gpu" else (8, 16, 32):
+        contenders[f"Transformers, {batch}"] = functools.partial(prompting.transformers, theirs, asked, batch)
+        contenders[f"CTranslate2, {batch}"] = functools.partial(prompting.ctranslate2, converted, theirs, asked, batch)
     turns, title = alternate(contenders, materials.rounds), f"SmolLM2 answers {len(asked)} prompts"
     return [Result.of(title, peer, "tokens/s", turns) for peer in ("Transformers", "CTranslate2")]
 
@@ -193,6 +192,16 @@ def bfloat16(materials: Materials) -> list[Result]:
     return [Result.of("Training `base` in bfloat16", "Ours in float32", "tokens/s", turns)]
 
 
+def decoding_in_bfloat16(materials: Materials) -> list[Result]:
+    asked, results = prompting.of_mixed_lengths(materials.sentences(1)), []
+    for title, some in {"64 prompts": asked, "one prompt": asked[3:4]}.items():
+        ours = functools.partial(prompting.ours, materials.run("smollm"), some)
+        contenders = {"ours": functools.partial(ours, dtype="bfloat16"), "Ours in float32": ours}
+        turns = alternate(contenders, materials.rounds, in_one_process=True)
+        results.append(Result.of(f"SmolLM2 answers {title} in bfloat16", "Ours in float32", "tokens/s", turns))
+    return results
+
+
 def shakespeare(materials: Materials) -> list[Result]:
     ours = ["train", "--config=shakespeare:quick", f"--config.data.train={Path(materials.shakespeare).absolute()}"]
     measure("-m", "transformer", *ours, f"--workdir={(run := materials.folder / 'shakespeare')}")
@@ -235,6 +244,7 @@ RACES = {
     "small": functools.partial(from_scratch, shape="small"),
     "base": functools.partial(from_scratch, shape="base"),
     "bfloat16": bfloat16,
+    "bfloat16-prompts": decoding_in_bfloat16,
     "shakespeare": shakespeare,
     "utilisation": utilisation,
 }

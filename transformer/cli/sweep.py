@@ -5,23 +5,22 @@ Example:
 """
 
 import contextlib
+import functools
 import os
-import subprocess
-import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transformer.cli import job_flags, shared_flags
 from transformer.cli.command_line import Flags
-from transformer.errors import RunError, Stopped, UserError
+from transformer.errors import UserError
 
 if TYPE_CHECKING:
     from transformer.config.trials import Trial
-    from transformer.experiments.children import Children
+    from transformer.experiments.worker import Command
     from transformer.runs.workdir import Workdir
 
 _FIRST_PORT = 8476
-_FROM_THE_PARENT = ["-"]  # As --trial. The process then reads a trial's number, and a step to pause at, from each line.
+_FROM_THE_PARENT = ["-"]  # As --trial. The process is then a sweep's worker.
 
 
 def define_flags(flags: Flags) -> None:
@@ -37,6 +36,7 @@ def run(arguments: SimpleNamespace) -> None:
     from transformer.console import log
     from transformer.experiments.children import Children
     from transformer.experiments.sweeping import checked, run_trials, train_trial
+    from transformer.experiments.worker import Worker
 
     if arguments.trial == _FROM_THE_PARENT:
         return _serve(arguments)
@@ -66,7 +66,9 @@ def run(arguments: SimpleNamespace) -> None:
     # A process can join a job only once, and halving comes back to a trial.
     is_one_trial = len(arguments.trial or ()) == 1 and not sweep_settings(config).halving
     with contextlib.nullcontext() if is_one_trial else Children() as children, contextlib.ExitStack() as stack:
-        run_trial = stack.enter_context(contextlib.closing(_Worker(children, arguments))) if children else here
+        is_job = bool(arguments.distributed or arguments.coordinator_address)
+        worker = children and Worker(children, functools.partial(_to_serve, arguments), is_job)
+        run_trial = stack.enter_context(contextlib.closing(worker)) if worker else here
         results = run_trials(config, arguments.workdir, arguments.trial, arguments.trust_code, run_trial)
     if not arguments.process_id:
         print(f"Finished {len(results)} of {len(trials)} trials in {arguments.workdir}. `compare` shows them.")
@@ -74,65 +76,29 @@ def run(arguments: SimpleNamespace) -> None:
 
 
 def _serve(arguments: SimpleNamespace) -> None:
-    """Answers each trial with a line on standard output, which a researcher's `print` must therefore not reach."""
     from transformer.config.trials import expand
     from transformer.experiments.sweeping import train_trial
+    from transformer.experiments.worker import orders
     from transformer.runs.sweep_folder import SweepFolder
     from transformer.training import programs
 
-    answers, folder = os.dup(1), SweepFolder(arguments.workdir)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    asked, folder = orders(), SweepFolder(arguments.workdir)
     trials = expand(shared_flags.load_config(arguments), folder.path)
     with job_flags.joined(arguments), programs.sharing():
-        for line in sys.stdin:
-            number, pause_at = map(int, line.split())
+        for number, pause_at in asked:
             train_trial(trials[number], folder.workdir(trials[number]), arguments.trust_code, pause_at)
-            os.write(answers, b"\n")
 
 
-class _Worker:
-    """A child process that runs one trial after another. If a trial takes it down, the next trial gets a new one."""
+def _to_serve(arguments: SimpleNamespace, trial: "Trial") -> "Command":
+    """In a job each trial has its own port, so that a host that is a trial ahead waits for the others."""
+    from transformer.config.loading import config_flags
 
-    def __init__(self, children: "Children", arguments: SimpleNamespace) -> None:
-        self._children, self._arguments = children, arguments
-        self._process: Any = None
-
-    def __call__(self, trial: "Trial", workdir: "Workdir", pause_at: int) -> None:
-        from transformer.experiments.children import STOPPED
-
-        children, is_done = self._children, False
-        if not children.stop_signal:
-            self._process = self._process or self._start(trial)
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.write(f"{trial.number} {pause_at}\n".encode())
-            is_done = bool(self._process.stdout.readline())
-        is_job = self._arguments.distributed or self._arguments.coordinator_address
-        status = self.close() if is_job or not is_done else 0
-        if children.stop_signal or status in STOPPED:
-            raise Stopped(children.stop_signal or status - 128, "The same command goes on with the sweep.")
-        if status or not is_done:
-            raise RunError(f"its process ended with status {status}.")
-
-    def close(self) -> int:
-        from transformer.experiments.children import status_of
-
-        process, self._process = self._process, None
-        if process:
-            process.communicate()
-        return status_of(process) if process else 0
-
-    def _start(self, trial: "Trial") -> Any:
-        """In a job each trial has a process and a port, so that a host that is a trial ahead waits for the others."""
-        from transformer.config.loading import config_flags
-
-        arguments = self._arguments
-        command = ["sweep", f"--workdir={arguments.workdir}", "--trial=-"]
-        command += config_flags(arguments.config, arguments.overrides, arguments.trust_code)
-        command += ["--distributed"] * arguments.distributed
-        if arguments.coordinator_address:
-            host, _, port = arguments.coordinator_address.rpartition(":")
-            command += [f"--coordinator_address={host}:{int(port) + trial.number}"]
-            command += [f"--num_processes={arguments.num_processes}", f"--process_id={arguments.process_id}"]
-        port = str(int(os.environ.get("JAX_COORDINATOR_PORT", _FIRST_PORT)) + trial.number)
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        return self._children.start(command, {"JAX_COORDINATOR_PORT": port}, **pipes)
+    command = ["sweep", f"--workdir={arguments.workdir}", "--trial=-"]
+    command += config_flags(arguments.config, arguments.overrides, arguments.trust_code)
+    command += ["--distributed"] * arguments.distributed
+    if arguments.coordinator_address:
+        host, _, port = arguments.coordinator_address.rpartition(":")
+        command += [f"--coordinator_address={host}:{int(port) + trial.number}"]
+        command += [f"--num_processes={arguments.num_processes}", f"--process_id={arguments.process_id}"]
+    first_port = int(os.environ.get("JAX_COORDINATOR_PORT", _FIRST_PORT))
+    return command, {"JAX_COORDINATOR_PORT": str(first_port + trial.number)}

@@ -133,6 +133,9 @@ class Workdir:
 
 def workdir_and_checkpoint(name: str) -> tuple[Workdir, str | None]:
     run, checkpoint = fields.run_and_checkpoint(name)
+    meant, _, mistyped = run.rpartition("@")
+    if meant and "/" not in mistyped and not Workdir(run).path.exists() and Workdir(meant).checkpoints.exists():
+        raise UserError(f"{meant} has no checkpoint {mistyped!r}. After @, write best, last, average, ema or a step.")
     return Workdir(run), checkpoint
 
 
