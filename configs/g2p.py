@@ -38,5 +38,6 @@ def get_config() -> ConfigDict:
     config.optimizer.weight_decay = 0.2
 
     config.decode.max_extra_length = None
+    config.decode.stopping = "exact"  # The quick rule costs it two points.
     config.decode.checkpoint = "best"
     return config
