@@ -12,7 +12,7 @@ from scipy import special, stats
 
 from tests.support.configs import tiny
 from transformer.decoding.beam import Beam
-from transformer.decoding.sampling import Sample, reshape_distribution
+from transformer.decoding.sampling import Sample, draw, reshape_distribution
 from transformer.decoding.search import Constraints, SamplingParameters, SearchOptions
 from transformer.decoding.top_k import top_candidates
 
@@ -229,3 +229,19 @@ def test_the_nucleus_found_without_sorting_is_the_sorted_one(top_k, top_p):
         )
     )
     np.testing.assert_allclose(ours, [reshaped(row, 0.7, top_k, top_p) for row in log_p], atol=1e-5)
+
+
+def test_a_draw_has_each_tokens_probability():
+    probabilities = np.array([0.3, 0, 0.05, 0, 0, 0, 0.15, 0.1, 0, 0.02, 0.38])  # One group is empty, and one padded.
+    drawn = jax.vmap(draw, (0, None))(jax.random.split(jax.random.key(0), 40_000), jnp.array(probabilities))
+    shares = np.bincount(drawn, minlength=11) / len(drawn)
+    assert shares == pytest.approx(probabilities, abs=0.008)
+    assert not shares[probabilities == 0].any()
+
+
+def test_rounding_changes_no_draw_from_a_large_vocabulary():
+    rng, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), 2000)
+    logits = rng.normal(size=30_000)
+    rounded = logits + np.linspace(-1e-5, 1e-5, len(logits))
+    one, other = (jax.vmap(draw, (0, None))(keys, jax.nn.softmax(each)) for each in (logits, rounded))
+    assert (one == other).all()

@@ -1,5 +1,6 @@
 """Ancestral sampling with a temperature, top-k and top-p."""
 
+import math
 from typing import Any
 
 import jax
@@ -46,6 +47,18 @@ def _nucleus(probabilities: Float[Array, "batch vocab"], mass: Float[Array, "bat
         return jnp.where(reaches, higher, threshold)
 
     return bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+
+
+def draw(key: Key[Array, ""], probabilities: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """A group of tokens, and then one of its own, which takes far fewer random numbers than one for every token.
+
+    The inverse CDF would take only one, but it has so many steps that rounding, which varies by batch, moves it.
+    """
+    size = math.isqrt(len(probabilities))
+    groups = jnp.pad(probabilities, (0, -len(probabilities) % size)).reshape(-1, size)
+    first, second = jax.random.split(key)
+    group = jax.random.categorical(first, jnp.log(groups.sum(axis=1)))
+    return group * size + jax.random.categorical(second, jnp.log(groups[group]))
 
 
 class Sample(struct.PyTreeNode):
@@ -99,11 +112,8 @@ class Sample(struct.PyTreeNode):
             allowed = apply_processors(jax.nn.log_softmax(allowed), self.options, self.states, *written)
         allowed = allowed[:, 0]
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(self.keys), self.positions)
-        # One uniform number a row and the inverse CDF, where `categorical` would draw a number for every token.
-        draw = jax.vmap(lambda key, p: jax.random.choice(key, len(p), p=p))
-        drawn = draw(
-            keys, jax.nn.softmax(reshape_distribution(allowed, self.options.top_k, self.constraints.parameters))
-        )
+        probabilities = jax.nn.softmax(reshape_distribution(allowed, self.options.top_k, self.constraints.parameters))
+        drawn = jax.vmap(draw)(keys, probabilities)
         rows, positions = jnp.arange(len(drawn)), self.positions + self.is_alive
         must_end = self.options.force_last & (positions >= self.constraints.limits)
         last = jnp.where(must_end, self.options.ends[0], drawn)
