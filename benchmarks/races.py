@@ -40,12 +40,14 @@ class Result(NamedTuple):
     ours: list[float]
     theirs: list[float]
     remark: str = ""
+    setting: str = ""  # The peer's quickest.
 
     @classmethod
     def of(cls, title: str, peer: str, unit: str, turns: dict[str, Turns], with_memory: bool = False) -> "Result":
-        best = max((one for name, one in turns.items() if name.startswith(peer)), key=lambda one: sum(one.rates))
+        setting = max((name for name in turns if name.startswith(peer)), key=lambda name: sum(turns[name].rates))
+        best = turns[setting]
         remark = f"in {turns['ours'].gigabytes:.1f} GB against {best.gigabytes:.1f}" * with_memory
-        return cls(title, peer, unit, turns["ours"].rates, best.rates, remark)
+        return cls(title, peer, unit, turns["ours"].rates, best.rates, remark, setting)
 
     def as_a_row(self) -> str:
         ratios = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]

@@ -85,7 +85,8 @@ def test_a_draft_that_cannot_serve_is_refused(trained, decoder_only, language_mo
     command = "translate", f"--workdir={trained}", f"--input={tmp_path / 'text'}"
     assert "beam_size is 4. Add --beam_size=1" in refusal(*command, "--draft=ngram")
     assert "without a draft" in refusal(*command, "--draft_tokens=3")
-    assert "must be ngram or a run's workdir" in refusal(*command, "--beam_size=1", "--draft=ngrams")
+    assert "is not ngram, so it must name a run" in refusal(*command, "--beam_size=1", "--draft=ngrams")
     assert "no checkpoint 'bets'. After @" in refusal(*command, "--beam_size=1", f"--draft={trained}@bets")
     assert "another vocabulary" in refusal(*command, "--beam_size=1", f"--draft={language_model}")
     assert "another kind of model" in refusal(*command, "--beam_size=1", f"--draft={decoder_only}")
+    assert "with --checkpoint=best" in refusal("translate", f"--workdir={trained}@best", command[2])

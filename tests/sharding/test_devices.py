@@ -1,4 +1,7 @@
+import platform
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -73,3 +76,19 @@ def test_on_a_gpu_the_advice_names_a_variable_that_jaxlib_obeys(in_use, monkeypa
     (named,) = re.findall(r"XLA_\w+", str(out_of_memory(config)))
     monkeypatch.setenv(named, "0.95")
     assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is tuned.")
+def test_a_freed_block_is_kept_only_while_there_is_room():
+    program = """
+import numpy, psutil
+from transformer.sharding import runtime
+runtime.reuse_freed_memory()
+for has_room in (False, True):
+    runtime.reuse_large_blocks(has_room)
+    before = psutil.Process().memory_info().rss
+    numpy.ones(2**28, "int8")
+    print(psutil.Process().memory_info().rss - before > 2**27)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["False", "True"]

@@ -42,6 +42,10 @@ def load(
     workdirs = [Workdir(path) for path in ([workdir] if isinstance(workdir, str | os.PathLike) else workdir)]
     if not workdirs:
         raise UserError("Name at least one workdir.")
+    for run in workdirs:
+        name, which = fields.run_and_checkpoint(str(run))
+        if which and not run.path.exists():
+            raise UserError(f"There is no workdir {run}. Name {name}, with --checkpoint={which}.")
     configs, tokenizers = [run.read_config() for run in workdirs], [run.read_tokenizer() for run in workdirs]
     devices, members, choices = _mesh_for(configs[0], mesh), [], []
     for run, config, tokenizer in zip(workdirs, configs, tokenizers, strict=True):
@@ -84,7 +88,7 @@ def load_draft(name: str, model: Translator) -> Ensemble:
     try:
         draft = load(workdir.path, checkpoint=checkpoint or None, trust_code=trust_code, mesh=sizes)
     except UserError as error:
-        raise UserError(f"decode.draft must be ngram or a run's workdir. {error}") from None
+        raise UserError(f"decode.draft is not ngram, so it must name a run's weights. {error}") from None
     if draft.tokenizer.sha256 != model.tokenizer.sha256:
         raise UserError(f"The draft {name} has another vocabulary. Train it with this model's as data.vocabulary.")
     if not draft.config.model.has_decoder or draft.config.model.has_encoder != model.config.model.has_encoder:

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import platform
+import threading
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -11,6 +12,7 @@ from jax.experimental.compilation_cache import compilation_cache
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _COMPILED = "~/.cache/transformer/compiled"
 _COMPILED_BYTES = 2 * 2**30
+_is_tuned = threading.Event()
 
 
 def tune_process() -> None:
@@ -47,12 +49,13 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and (os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator):
         for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+        _is_tuned.set()
 
 
-def map_large_blocks_afresh() -> None:
-    """As glibc does by default. Its heap fragments, so that reusing a block may hold the pages of four."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_MMAP_MAX, 2**16)
+def reuse_large_blocks(has_room: bool) -> None:
+    """After `reuse_freed_memory`. The heap fragments, so that reusing one block may hold the pages of four."""
+    if _is_tuned.is_set():
+        ctypes.CDLL(None).mallopt(_MMAP_MAX, 0 if has_room else 2**16)
 
 
 def return_freed_memory() -> None:

@@ -9,7 +9,7 @@ import jax
 from transformer.config.schema import Config
 from transformer.errors import UserError
 from transformer.sharding.devices import memory_bytes
-from transformer.sharding.runtime import map_large_blocks_afresh, return_freed_memory
+from transformer.sharding.runtime import return_freed_memory, reuse_large_blocks
 from transformer.training import estimates
 from transformer.training.step import TrainStep
 
@@ -49,8 +49,7 @@ def compile_if_it_fits(step: TrainStep) -> jax.stages.Compiled:
             f"A training step needs about {needed / 1e9:,.1f} GB on each device, which has {available / 1e9:.1f} GB. "
             + _advice_here(step.config)
         )
-    if _ROOM_TO_REUSE * needed > available:
-        map_large_blocks_afresh()
+    reuse_large_blocks(has_room=_ROOM_TO_REUSE * needed <= available)
     return_freed_memory()
     return compiled
 
