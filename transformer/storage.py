@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from etils import epath
+from etils.epath import gpath
 
 from transformer.errors import UserError, one_line
 
@@ -39,6 +40,7 @@ def locate(path: Location) -> epath.Path:
     # Both settings can be made only for the whole process, and a bucket needs them.
     # With TensorFlow installed, epath would import it to reach gs://, which takes seconds and ignores fsspec.
     os.environ.setdefault("EPATH_USE_TF", "false")
+    gpath._is_tf_installed.cache_clear()  # It decides once, when any path is first used, even a local one.
     # Cached listings would hide what other processes write.
     for protocol in ("gs", "gcs"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("cache_timeout", 0)

@@ -96,6 +96,7 @@ def test_the_counts_agree_with_the_compilers():
 @pytest.mark.slow
 def test_long_rows_are_estimated_as_they_compile_and_remat_saves_memory():
     long_rows = {"data__max_length": 2048, "train__batch_tokens": 2048, "model__num_encoder_layers": 8}
+    long_rows |= {"model__d_ff": 256}  # So that the layers hold more than one block of attention does.
     needs = []
     for change in ({}, {"train__remat": True}, {"model__attention_dropout": 0.1}, {"model__positions": "relative"}):
         flags = tiny_flags(**long_rows, **change)

@@ -30,6 +30,7 @@ def store(tmp_path):
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy",
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "FSSPEC_GCS": '{"token": "anon"}',
+        **dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:1"),  # For a library that ignores those.
         "no_proxy": "127.0.0.1",
     }
     server.stop()

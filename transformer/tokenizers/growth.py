@@ -3,9 +3,11 @@
 import collections
 import heapq
 import itertools
+import os
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 Merge = tuple[str, str]
 BYTE = re.compile("<0x[0-9A-F]{2}>")
@@ -74,7 +76,9 @@ def _merged(pieces: tuple[str, ...], pair: Merge) -> Iterator[str]:
 
 def read_model(serialised: bytes = b"") -> Any:
     """A SentencePiece model, to be read or edited."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    # The module refuses any older protobuf than wrote it, such as Colab's, though it only declares a schema.
+    with mock.patch.dict(os.environ, TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK="true"):
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     return ModelProto.FromString(serialised)
 
