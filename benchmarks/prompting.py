@@ -1,5 +1,6 @@
 """Contenders that answer prompts greedily with a chat model. Their work is the tokens that they write."""
 
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -34,8 +35,8 @@ def transformers(folder: str, prompts: list[str], batch: int) -> Iterator[float]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
-    while True:
-        ids, replies = sorted(_ids(tokenizer, prompts), key=len), []
+    for asked in _after_a_short_warm_up(prompts):
+        ids, replies = sorted(_ids(tokenizer, asked), key=len), []
         for first in range(0, len(ids), batch):
             inputs = tokenizer.pad({"input_ids": ids[first : first + batch]}, return_tensors="pt").to(device)
             outputs = model.generate(**inputs, do_sample=False, max_new_tokens=MOST_TOKENS)
@@ -52,11 +53,16 @@ def ctranslate2(folder: str, tokenizer_folder: str, prompts: list[str], batch: i
     workers = {} if on_gpu else {"inter_threads": os.cpu_count(), "intra_threads": 1}
     model = ctranslate2.Generator(folder, "auto", compute_type="float32", **workers)
     options = {"max_length": MOST_TOKENS, "include_prompt_in_result": False, "end_token": tokenizer.eos_token}
-    while True:
-        pieces = list(map(tokenizer.convert_ids_to_tokens, _ids(tokenizer, prompts)))
+    for asked in _after_a_short_warm_up(prompts):
+        pieces = list(map(tokenizer.convert_ids_to_tokens, _ids(tokenizer, asked)))
         results = model.generate_batch(pieces, max_batch_size=batch, **options)
         replies = tokenizer.batch_decode([one.sequences_ids[0] for one in results], skip_special_tokens=True)
         yield sum(map(len, map(tokenizer.tokenize, replies)))
+
+
+def _after_a_short_warm_up(prompts: list[str]) -> Iterator[list[str]]:
+    """The peers compile nothing."""
+    return itertools.chain([prompts[:2]], itertools.repeat(prompts))
 
 
 def _ids(tokenizer: object, prompts: list[str]) -> list[list[int]]:
