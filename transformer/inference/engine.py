@@ -80,6 +80,7 @@ def start(
         for member, model in enumerate(models)
     )
     outputs, caches = zip(*read, strict=True)
+    caches = tuple(map(_in_float32, caches)) if ensemble.is_on_one_cpu else caches
     of_prefixes: Float[Array, " batch"] = jnp.zeros(len(inputs.numbers))
     if inputs.is_scored is not None:
         members = len(models) - ensemble.has_draft
@@ -95,6 +96,14 @@ def start(
     else:
         search = Sample.start(options, constraints, of_prefixes, jax.vmap(key_of)(inputs.identities))
     return ensemble.split_rows(DecodeState(inputs.numbers, search, list(caches)))
+
+
+def _in_float32(cache: Context) -> Context:
+    """To write a token into a cache of bfloat16 on a CPU, XLA would convert all of it to float32 and back."""
+    if not isinstance(cache, Cached):
+        return cache
+    of_source, of_target = jax.tree.map(lambda array: array.astype(jnp.float32), (cache.of_source, cache.of_target))
+    return cache._replace(of_source=of_source, of_target=of_target)
 
 
 def resized(ensemble: Ensemble, state: DecodeState, rows: Int[Any, " count"], width: int, slots: int) -> DecodeState:
