@@ -58,7 +58,7 @@ def summed_over_rows(a: Float[Array, "rows left"], b: Float[Array, "rows right"]
 
 def thin_product(x: Float[Array, "rows inputs"], w: Float[Array, "outputs inputs"]) -> Float[Array, "rows outputs"]:
     """x wᵀ, on a CPU. XLA repacks a product's right side at every call, so the weights go on the left."""
-    if len(x) > _MOST_THIN_ROWS:
+    if len(x) > _MOST_THIN_ROWS or x.dtype == jnp.bfloat16:  # Its kernel for bfloat16 is quicker the usual way round.
         return product("ri,oi->ro", x, w)
     # Without the barrier, XLA would swap the sides back.
     return jax.lax.optimization_barrier(product("oi,ri->or", w.astype(x.dtype), x)).T
