@@ -21,6 +21,10 @@ def define(flags: Flags) -> None:
     flags.number("process_id", "Which of them this is, from 0.")
 
 
+def is_job(arguments: SimpleNamespace) -> bool:
+    return bool(arguments.distributed or arguments.coordinator_address)
+
+
 def check(arguments: SimpleNamespace) -> None:
     by_hand = _by_hand(arguments)
     if by_hand != (None,) * 3 and (None in by_hand or not 0 <= arguments.process_id < arguments.num_processes):
@@ -50,13 +54,13 @@ def joined(arguments: SimpleNamespace) -> Iterator[bool]:
     from transformer.sharding.runtime import reuse_freed_memory, tune_process
 
     reuse_freed_memory()  # Before JAX starts threads.
-    if is_job := arguments.distributed or arguments.coordinator_address:
+    if in_a_job := is_job(arguments):
         processes.join(*_by_hand(arguments))
     tune_process()
     try:
-        yield not is_job or processes.is_leader()
+        yield not in_a_job or processes.is_leader()
     except BaseException as failure:
-        if is_job and not isinstance(failure, Interrupted):
+        if in_a_job and not isinstance(failure, Interrupted):
             # Before JAX's own exit, which waits for processes that may be waiting for this one.
             atexit.register(os._exit, exit_status(failure))
         raise

@@ -66,8 +66,7 @@ def run(arguments: SimpleNamespace) -> None:
     # A process can join a job only once, and halving comes back to a trial.
     is_one_trial = len(arguments.trial or ()) == 1 and not sweep_settings(config).halving
     with contextlib.nullcontext() if is_one_trial else Children() as children, contextlib.ExitStack() as stack:
-        is_job = bool(arguments.distributed or arguments.coordinator_address)
-        worker = children and Worker(children, functools.partial(_to_serve, arguments), is_job)
+        worker = children and Worker(children, functools.partial(_to_serve, arguments), job_flags.is_job(arguments))
         run_trial = stack.enter_context(contextlib.closing(worker)) if worker else here
         results = run_trials(config, arguments.workdir, arguments.trial, arguments.trust_code, run_trial)
     if not arguments.process_id:

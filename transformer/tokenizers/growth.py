@@ -1,6 +1,7 @@
 """What is added to a vocabulary, and how new subwords are found by continuing byte-pair encoding."""
 
 import collections
+import functools
 import heapq
 import itertools
 import os
@@ -76,11 +77,16 @@ def _merged(pieces: tuple[str, ...], pair: Merge) -> Iterator[str]:
 
 def read_model(serialised: bytes = b"") -> Any:
     """A SentencePiece model, to be read or edited."""
-    # The module refuses any older protobuf than wrote it, such as Colab's, though it only declares a schema.
+    return _schema().FromString(serialised)
+
+
+@functools.cache
+def _schema() -> Any:
+    """Its module refuses any older protobuf than wrote it, such as Colab's, though it only declares a schema."""
     with mock.patch.dict(os.environ, TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK="true"):
         from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    return ModelProto.FromString(serialised)
+    return ModelProto
 
 
 def grown_model(serialised: bytes, growth: Growth, reserved: Sequence[str] = ()) -> bytes:
